@@ -1,0 +1,194 @@
+"""The one request type and the one result type that every face shares."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from toolcell.limits import KIB, MIB
+
+MAX_SCRIPT = 128 * KIB
+MAX_INPUTS = 1 * MIB
+MAX_ARGUMENTS = 1 * MIB
+MAX_NESTING = 100
+
+EngineName = Literal["wasm", "monty"]
+Mode = Literal["write", "read", "dry_run"]
+Access = Literal["read", "write"]
+Scope = Literal["execute", "approve", "audit"]
+Status = Literal["ok", "error", "paused", "running"]
+CallStatus = Literal["ok", "error", "denied", "planned", "pending", "cancelled", "unknown"]
+ErrorKind = Literal[
+    "syntax",
+    "exception",
+    "tool",
+    "denied",
+    "limit",
+    "unsupported",
+    "contract",
+    "interrupted",
+    "cancelled",
+    "expired",
+    "diverged",
+    "internal",
+]
+
+# How a script named what it called: `mcp.server.tool`, `actions.tool`, a bare `tool`,
+# `call_tool("server.tool")`, or a helper that the host answers, such as `search_tools`.
+Via = Literal["mcp", "actions", "bare", "exact", "helper"]
+
+Label = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]*$")]
+
+
+class Refused(Exception):
+    """A request that cannot start. `status` is the HTTP status that says why."""
+
+    def __init__(
+        self, status: int, detail: str, *, field: str | None = None, retry_after: int | None = None
+    ) -> None:
+        super().__init__(f"{field}: {detail}" if field else detail)
+        self.status = status
+        self.field = field
+        self.retry_after = retry_after
+
+
+class Request(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A script to run. Exactly one of `code` and `skill` is required."""
+
+    code: str | None = None
+    skill: Label | None = None
+    inputs: dict[str, Any] = {}
+    policy: Label | None = None
+    engine: EngineName | None = None
+    mode: Mode | None = None
+    limits: dict[str, int | float | str] = {}
+    session: Label | None = None
+    output_schema: dict[str, Any] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    now: Annotated[datetime, Meta(tz=True)] | None = None
+
+
+class Grant(Struct, frozen=True, kw_only=True):
+    """Who is asking, and how far they may go. A grant only narrows its policy."""
+
+    subject: str | None = None
+    tenant: str | None = None
+    scopes: frozenset[Scope] = frozenset({"execute"})
+    policy: str | None = None
+    mode: Mode = "write"
+    claims: dict[str, Any] = {}
+
+
+OWNER = Grant(scopes=frozenset({"execute", "approve", "audit"}))
+"""The single user of a service that has no grants."""
+
+
+class Error(Struct, frozen=True):
+    """Why a run did not end well."""
+
+    kind: ErrorKind
+    message: str
+    line: int | None = None
+    limit: str | None = None
+    hint: str | None = None
+
+
+class Notice(Struct, frozen=True):
+    """A warning: something about a run that its output does not show."""
+
+    kind: str
+    message: str
+
+
+class Call(Struct, kw_only=True, omit_defaults=True):
+    """One tool call, never with its result.
+
+    `arguments` are redacted. A response has them for planned writes; a record has them for all.
+    """
+
+    server: str
+    tool: str
+    access: Access
+    status: CallStatus
+    call_id: str = ""
+    line: int | None = None
+    reason: str | None = None
+    arguments: dict[str, Any] | None = None
+    bytes: int = 0
+    rows: int = 0
+    start_ms: float = 0
+    duration_ms: float = 0
+
+
+class Pending(Struct, frozen=True, kw_only=True):
+    """A call that waits for an approver, or for the client that owns the tool."""
+
+    call_id: str
+    reason: Literal["approval", "client"]
+    server: str
+    tool: str
+    arguments: dict[str, Any]
+    expires_at: datetime
+    line: int | None = None
+    user_may_confirm: bool = False
+
+
+class Usage(Struct, kw_only=True):
+    """What a run used, over all its attempts."""
+
+    engine: EngineName
+    fuel: int = 0
+    fuel_estimated: bool = False
+    wall_ms: float = 0
+    sandbox_ms: float = 0
+    tool_ms: float = 0
+    tool_calls: int = 0
+    writes: int = 0
+    pages_read: int = 0
+    rows_read: int = 0
+    bytes_read: int = 0
+    bytes_returned: int = 0
+
+
+class Result(Struct, kw_only=True):
+    """What became of a run."""
+
+    id: str
+    status: Status
+    stdout: str = ""
+    stderr: str = ""
+    result: Any = None
+    truncated: bool = False
+    error: Error | None = None
+    warnings: list[Notice] = []
+    calls: list[Call] = []
+    pending: list[Pending] = []
+    usage: Usage
+
+
+class Decision(Struct, frozen=True, forbid_unknown_fields=True):
+    """An approver's answer to one pending call."""
+
+    call_id: Label
+    approve: bool
+    reason: Annotated[str, Meta(max_length=1000)] | None = None
+
+
+class ToolSpec(Struct, frozen=True, kw_only=True):
+    """A tool as its server describes it. Every field is untrusted."""
+
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any] = {}
+    output_schema: dict[str, Any] | None = None
+    annotations: dict[str, Any] = {}
+
+
+class Skill(Struct, frozen=True, kw_only=True):
+    """A reviewed script. Its source defines a function called `name`."""
+
+    name: str
+    description: str
+    input_schema: dict[str, Any]
+    returns: str | None = None
+    source: str

@@ -1,0 +1,1 @@
+"""The sandboxes. An engine gets source, limits and a host to call, and knows nothing else."""

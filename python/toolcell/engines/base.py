@@ -1,0 +1,138 @@
+"""What an engine is given, what it may ask of the host, and what it hands back."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from toolcell.contract import Notice, Via
+from toolcell.limits import Limits
+from toolcell.record import Sandbox
+from toolcell.script import Script
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package in a wheel, and at the top of a checkout.
+RUNTIMES = (_PACKAGE if (_PACKAGE / "runtimes").is_dir() else _PACKAGE.parents[1]) / "runtimes"
+
+Stream = Literal["stdout", "stderr"]
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    """One script to run."""
+
+    script: Script
+    limits: Limits
+    seed: int
+    inputs: bytes = b"{}"
+    """A JSON object."""
+    tools: tuple[str, ...] = ()
+    """The bare tool names that the script or its skills mention. Each wins over a helper."""
+    servers: tuple[str, ...] = ()
+    """The Python names of the servers under `mcp`."""
+    writes: frozenset[str] = frozenset()
+    """The `Reference.name`s in the script and its skills that are known to be writes."""
+    skills: Mapping[str, Script] = {}
+    """The skills it mentions. Each defines a function of its name: `skills.NAME`, or bare."""
+
+
+class Invocation(Struct, frozen=True, kw_only=True):
+    """A call as the guest asked for it. Nothing in it is trusted."""
+
+    id: int
+    """Unique within the run."""
+    via: Via
+    name: str
+    """`server.tool` for `mcp` and `exact`; else the tool's or the helper's name."""
+    arguments: str
+    """JSON: `[[positional, ...], {keyword: value}]`."""
+    line: int | None = None
+    paged: bool = False
+    """Asks for one page of `paginate`: `[items, keywords for the next page or null]`."""
+
+
+class Delivery(Struct, frozen=True):
+    """The answer to an invocation: JSON in `value`, or an error to raise in the script."""
+
+    id: int
+    value: bytes = b"null"
+    error: Literal["ToolError", "ToolDenied"] | None = None
+    message: str = ""
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    """Why a script ended early. All but the kind may be the guest's own words."""
+
+    kind: Literal["syntax", "exception", "unsupported", "denied", "limit", "contract", "internal"]
+    message: str
+    exception: str | None = None
+    """The uncaught exception's class, such as `KeyError` or `ToolDenied`."""
+    line: int | None = None
+    limit: Literal["memory", "fuel", "stack", "output"] | None = None
+    traceback: str = ""
+    hint: str | None = None
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """How a script ended. `result` is JSON text, or None if the script gave no value."""
+
+    result: str | None = None
+    failure: Failure | None = None
+    warnings: tuple[Notice, ...] = ()
+
+
+class Meter(Struct):
+    """What the sandbox used. An engine fills it in before it returns, also when cancelled."""
+
+    fuel: int = 0
+    estimated: bool = False
+    seconds: float = 0.0
+    """Time in the sandbox, less the time spent in `Host.wait`."""
+
+
+class Host(Protocol):
+    """The world outside the sandbox. Only `now_ns` and `write` may be used off the event loop.
+
+    The host ends a run, for a limit or a pause, by cancelling `Engine.run`.
+    """
+
+    meter: Meter
+
+    @property
+    def now_ns(self) -> int:
+        """The script's clock, in Unix nanoseconds. It moves only inside `wait`."""
+
+    def write(self, stream: Stream, text: str) -> bool:
+        """Take printed text. False means that the run is over and the script must not go on."""
+
+    def start(self, invocation: Invocation) -> None:
+        """Begin a call. Exactly one delivery follows, unless it is cancelled."""
+
+    def cancel(self, id: int) -> None:
+        """The script no longer wants this call, and gets no delivery for it."""
+
+    async def wait(self, only: int | None = None, until_ns: int | None = None) -> Delivery | None:
+        """The next delivery (of call `only`, if given), or None once the clock is at `until_ns`.
+
+        To sleep through all deliveries, pass `only=NO_CALL`.
+        """
+
+
+NO_CALL = -1
+
+
+class EngineUnavailable(Exception):
+    """The engine cannot start here. The message says why, and what to do."""
+
+
+class Engine(Protocol):
+    """A sandbox. Each run gets a fresh interpreter."""
+
+    async def start(self) -> Sandbox:
+        """Get ready to run. Cheap once it has succeeded. Raises EngineUnavailable."""
+
+    async def run(self, job: Job, host: Host) -> Outcome:
+        """Run one script. When cancelled, stop the script before letting the cancellation out."""
+
+    async def close(self) -> None:
+        """Release threads and processes."""

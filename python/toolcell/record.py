@@ -1,0 +1,108 @@
+"""What is kept of a run, for whoever audits it."""
+
+import os
+import time
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from toolcell.contract import CallStatus, EngineName, Grant, Mode, Request, Result, Status
+from toolcell.limits import Limits
+
+
+def new_run_id() -> str:
+    """`ex_`, 12 hex digits of Unix milliseconds, then 20 random ones: ids sort by age."""
+    return f"ex_{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
+
+
+class Sandbox(Struct, frozen=True):
+    """Which interpreter ran a script. Set order and fuel repeat only on the same `build`."""
+
+    engine: EngineName
+    version: str
+    build: str
+
+
+class Write(Struct, frozen=True, kw_only=True):
+    """A line of the mutation log: durable before the write is sent, and settled after."""
+
+    call_id: str
+    server: str
+    tool: str
+    arguments: dict[str, Any]
+    key: str
+    status: CallStatus = "unknown"
+    line: int | None = None
+    sent_at: datetime | None = None
+    settled_at: datetime | None = None
+
+
+class Approval(Struct, frozen=True, kw_only=True):
+    """A call that needed a decision. `digest` binds it to an address, a tool and arguments."""
+
+    call_id: str
+    digest: str
+    state: Literal["waiting", "approved", "refused", "used"] = "waiting"
+    expires_at: datetime
+    decided_by: str | None = None
+    decided_at: datetime | None = None
+    reason: str | None = None
+
+
+class Record(Struct, kw_only=True):
+    """One run. `request` has its policy, engine, mode, seed and clock filled in."""
+
+    id: str
+    created_at: datetime
+    ended_at: datetime | None = None
+    request: Request
+    grant: Grant
+    policy_digest: str
+    sandbox: Sandbox | None = None
+    limits: Limits
+    result: Result
+    replayable: bool = False
+    applies: str | None = None
+    applied_by: str | None = None
+    writes: list[Write] = []
+    approvals: list[Approval] = []
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """A record as a line of a list."""
+
+    id: str
+    created_at: datetime
+    status: Status
+    error_kind: str | None
+    policy: str
+    engine: EngineName
+    mode: Mode
+    subject: str | None
+    session: str | None
+    tool_calls: int
+    writes: int
+    wall_ms: float
+
+
+class Filter(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """Which records to list, newest first."""
+
+    status: Status | None = None
+    policy: str | None = None
+    subject: str | None = None
+    session: str | None = None
+    mode: Mode | None = None
+    wrote: bool | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    cursor: str | None = None
+    limit: int = 50
+
+
+class Listing(Struct, frozen=True):
+    """A page of records."""
+
+    executions: list[Summary]
+    next_cursor: str | None = None

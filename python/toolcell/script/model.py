@@ -1,0 +1,43 @@
+"""A script made ready for an engine."""
+
+from msgspec import Struct
+
+from toolcell.contract import Notice, Via
+
+
+class Reference(Struct, frozen=True):
+    """A place where the source calls, or passes on, what may be a tool."""
+
+    via: Via
+    name: str
+    line: int
+
+
+class Import(Struct, frozen=True):
+    """A module that the source imports by name."""
+
+    module: str
+    line: int
+
+
+class Script(Struct, frozen=True, kw_only=True):
+    """`source` and `code` both keep the line numbers of the text that the caller sent."""
+
+    source: str
+    """The caller's text without its fence or its common indent. Tracebacks quote this."""
+    code: str
+    """What runs: `source` with two hooks, which each engine provides.
+
+    `await x` becomes `await _tc_await(x)`, which makes a finished value awaitable. A call that
+    feeds `await`, `gather` or a task goes from `f(...)` to `_tc_later(f)(...)`, which starts a
+    tool without blocking, and is `f` itself for anything else.
+    """
+    last_expression: tuple[int, int] | None = None
+    """Where in `code` the last statement is, in characters, if it is an expression."""
+    returns: bool = False
+    """Whether there is a `return` outside any function."""
+    words: frozenset[str] = frozenset()
+    """Every word of the source that could be a name."""
+    imports: tuple[Import, ...] = ()
+    references: tuple[Reference, ...] = ()
+    warnings: tuple[Notice, ...] = ()
