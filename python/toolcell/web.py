@@ -1,0 +1,177 @@
+"""What every HTTP face shares: who is asking, reading JSON, and answering with it."""
+
+import asyncio
+import re
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import hdrs, web
+
+from toolcell.contract import MAX_NESTING, Grant, Label, Refused, Scope
+from toolcell.limits import MIB, show_size
+
+T = TypeVar("T")
+
+MAX_BODY = 2 * MIB
+READ_TIMEOUT = 10.0
+
+GRANT = web.RequestKey("grant", Grant)
+PATIENCE = web.AppKey("read_timeout", float)
+
+_encode = msgspec.json.Encoder().encode
+_NAMED = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
+
+
+class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Why a request was refused (RFC 9457). `field` names the part of it that is at fault."""
+
+    title: str
+    status: int
+    detail: str
+    field: str | None = None
+
+
+def grant_of(request: web.Request, scope: Scope | None = None) -> Grant:
+    """The caller's verified grant. Raises Refused if it lacks `scope`."""
+    grant = request[GRANT]
+    if scope is not None and scope not in grant.scopes:
+        raise Refused(403, f"this needs a grant with the scope {scope!r}")
+    return grant
+
+
+def label(request: web.Request, header: str, key: str | None = None) -> str | None:
+    """A short name sent in `header`, or under `key` in the query. Raises Refused."""
+    values = set(request.headers.getall(header, ()))
+    if key is not None:
+        values.update(request.query.getall(key, ()))
+    if not values:
+        return None
+    field = key or header
+    if len(values) > 1:
+        raise Refused(400, "was sent more than once, with different values", field=field)
+    try:
+        return str(msgspec.convert(values.pop(), Label))
+    except (msgspec.ValidationError, UnicodeError):
+        detail = "must be 1 to 256 characters of UTF-8, with no control characters"
+        raise Refused(400, detail, field=field) from None
+
+
+def selection(request: web.Request) -> tuple[str | None, str | None]:
+    """The session and the policy that the headers or the query name. Raises Refused."""
+    session = label(request, "Toolcell-Session", "session")
+    return session, label(request, "Toolcell-Policy", "policy")
+
+
+def json_response(value: object, *, status: int = 200) -> web.Response:
+    """A struct, or anything else that msgspec encodes, as the body."""
+    return web.Response(body=_encode(value), status=status, content_type="application/json")
+
+
+def problem(refused: Refused) -> web.Response:
+    """A refusal as `application/problem+json`, with the headers that its status calls for."""
+    status = refused.status
+    field = refused.field and _shown(refused.field, 100)
+    body = Problem(HTTPStatus(status).phrase, status, _shown(str(refused), 1000), field)
+    response = web.Response(
+        body=_encode(body), status=status, content_type="application/problem+json"
+    )
+    if refused.retry_after is not None or status in (429, 503):
+        response.headers[hdrs.RETRY_AFTER] = str(refused.retry_after or 1)
+    if status == 401:
+        response.headers[hdrs.WWW_AUTHENTICATE] = 'Bearer realm="toolcell"'
+    if status == 408:
+        response.force_close()
+    return response
+
+
+def _shown(text: str, most: int) -> str:
+    # aiohttp keeps a header's or a path's stray bytes as surrogates, which JSON cannot carry.
+    return text[:most].encode(errors="replace").decode()
+
+
+def misfit(error: msgspec.ValidationError) -> Refused:
+    """A validation error as a refusal that names the field."""
+    text, found, path = str(error).rpartition(" - at `$")
+    if not found or text.count("`") % 2:
+        text, path = str(error), ""
+    path = path.removesuffix("`")
+    if named := _NAMED.fullmatch(text):
+        path += "." + named[1]
+        text = "is required" if text.startswith("Object missing") else "is not a known field"
+    return Refused(400, text[:200], field=path.removeprefix(".")[:100] or "body")
+
+
+async def read_body(request: web.Request, *, max_bytes: int = MAX_BODY) -> bytes:
+    """The bytes of a JSON body, within a size and a time. Raises Refused."""
+    headers = request.headers
+    if headers.get(hdrs.CONTENT_TYPE) != "application/json" and (
+        request.content_type != "application/json"
+    ):
+        raise Refused(415, "must be application/json", field="Content-Type")
+    if headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
+        raise Refused(415, "send the body uncompressed", field="Content-Encoding")
+    size = request.content_length or 0
+    if size <= max_bytes:
+        content = request.content
+        try:
+            body = content.read_nowait() if content.is_eof() else await _rest(request, max_bytes)
+        except web.RequestPayloadError:
+            raise Refused(400, "is not framed as its headers say", field="body") from None
+        if len(body) <= max_bytes:
+            return body
+    raise Refused(413, f"is larger than {show_size(max_bytes)}", field="body")
+
+
+async def _rest(request: web.Request, max_bytes: int) -> bytes:
+    seconds = request.config_dict.get(PATIENCE, READ_TIMEOUT)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(seconds):
+            while len(body) <= max_bytes and (chunk := await request.content.readany()):
+                body += chunk
+    except TimeoutError:
+        raise Refused(408, f"did not arrive within {seconds:g}s", field="body") from None
+    return bytes(body)
+
+
+def parse_json(body: bytes, kind: type[T]) -> T:
+    """A body as `kind`. Raises Refused."""
+    try:
+        text = body.decode("utf-8-sig")
+        if body.count(b"[") + body.count(b"{") > MAX_NESTING:
+            _check_nesting(msgspec.json.decode(text))
+        return msgspec.json.decode(text, type=kind)
+    except UnicodeDecodeError as error:
+        raise Refused(400, f"is not UTF-8 (byte {error.start})", field="body") from None
+    except msgspec.ValidationError as error:
+        raise misfit(error) from None
+    except msgspec.DecodeError as error:
+        raise Refused(400, str(error), field="body") from None
+    except RecursionError:
+        raise _too_deep("body") from None
+
+
+def _check_nesting(document: object) -> None:
+    fields = document.items() if isinstance(document, dict) else [("body", document)]
+    for field, value in fields:
+        level: list[Any] = [value] if isinstance(value, dict | list) else []
+        depth = 0
+        while level:
+            if (depth := depth + 1) > MAX_NESTING:
+                raise _too_deep(field[:100])
+            level = [
+                child
+                for parent in level
+                for child in (parent.values() if type(parent) is dict else parent)
+                if type(child) is dict or type(child) is list
+            ]
+
+
+def _too_deep(field: str) -> Refused:
+    return Refused(400, f"is nested deeper than {MAX_NESTING} levels", field=field)
+
+
+async def read_json(request: web.Request, kind: type[T], *, max_bytes: int = MAX_BODY) -> T:
+    """The request's JSON body as `kind`. Raises Refused."""
+    return parse_json(await read_body(request, max_bytes=max_bytes), kind)
