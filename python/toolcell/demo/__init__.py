@@ -1,0 +1,1 @@
+"""The main job on bundled tools, with no set-up."""
