@@ -1,0 +1,35 @@
+"""Policy files: what they allow, and the decision on each call.
+
+Nothing here does I/O beyond reading a policy and its lock file. The tooling is in the submodules
+`check`, `draft`, `lock`, `mcp_config` and `schema`, which are imported only when asked for.
+"""
+
+from toolcell.policy.binding import Bound, bind, session_value, withheld
+from toolcell.policy.decision import Verdict, decide
+from toolcell.policy.errors import Denied, PolicyError
+from toolcell.policy.loading import load_policies, load_policy, parse_policy, policy_files
+from toolcell.policy.model import CLIENT, HIDDEN, Flow, OAuth, Policy, Server
+from toolcell.policy.rules import Quota, Rule
+
+__all__ = [
+    "CLIENT",
+    "HIDDEN",
+    "Bound",
+    "Denied",
+    "Flow",
+    "OAuth",
+    "Policy",
+    "PolicyError",
+    "Quota",
+    "Rule",
+    "Server",
+    "Verdict",
+    "bind",
+    "decide",
+    "load_policies",
+    "load_policy",
+    "parse_policy",
+    "policy_files",
+    "session_value",
+    "withheld",
+]

@@ -1,0 +1,190 @@
+"""Load a policy from text, a file or a folder."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from toolcell.limits import BadLimit, Limits, parse_duration, parse_limits
+from toolcell.policy.constraints import require_json
+from toolcell.policy.credentials import spellings, worth_masking
+from toolcell.policy.document import Document
+from toolcell.policy.errors import Key, Mistake, PolicyError, in_file, quoted, suggest
+from toolcell.policy.globs import overlap, split_call
+from toolcell.policy.model import CLIENT, Policy
+from toolcell.policy.pins import Pins, hash_json, lock_path, read_pins
+from toolcell.policy.reading import keys_of, parse_toml, read_table, read_text
+from toolcell.policy.rules import ToolRules
+from toolcell.policy.servers import build_server, credentials_in, without
+
+Env = Mapping[str, str]
+
+
+def parse_policy(
+    text: str,
+    *,
+    name: str = "policy",
+    folder: Path | None = None,
+    env: Env | None = None,
+    secrets: bool = True,
+) -> Policy:
+    """A policy from its text. Paths are relative to `folder`. Raises PolicyError."""
+    with in_file(name):
+        return build_policy(parse_toml(text), name, folder or Path(), _env(env, secrets))
+
+
+def load_policy(
+    path: str | os.PathLike[str], *, env: Env | None = None, secrets: bool = True, lock: bool = True
+) -> Policy:
+    """A policy file, with the lock file beside it. Raises PolicyError.
+
+    `secrets=False` leaves `${NAME}` as it is written, and `lock=False` ignores the lock file.
+    """
+    file = Path(path)
+    with in_file(file):
+        data = parse_toml(read_text(file))
+        pins = read_pins(lock_path(file)) if lock else None
+        return build_policy(data, file.stem, file.parent, _env(env, secrets), pins)
+
+
+def load_policies(
+    path: str | os.PathLike[str], *, env: Env | None = None, secrets: bool = True
+) -> dict[str, Policy]:
+    """One policy file, or all those in a folder, by name. Raises PolicyError."""
+    policies: dict[str, Policy] = {}
+    for file in policy_files(path):
+        if file.stem in policies:
+            raise PolicyError(f"{file}: another policy is already named {quoted(file.stem)}")
+        policies[file.stem] = load_policy(file, env=env, secrets=secrets)
+    return policies
+
+
+def policy_files(path: str | os.PathLike[str]) -> list[Path]:
+    """`path` itself, or the policies directly inside it if it is a folder. Raises PolicyError."""
+    folder = Path(path)
+    if not os.path.isdir(folder):
+        return [folder]
+    try:
+        files = sorted(filter(_is_policy, folder.iterdir()))
+    except OSError as error:
+        raise PolicyError(f"{folder}: cannot be read: {error.strerror}") from None
+    if not files:
+        raise PolicyError(f"{folder}: holds no policy (*.toml) file")
+    return files
+
+
+def _is_policy(file: Path) -> bool:
+    if file.suffix.lower() != ".toml" or file.name.startswith((".", "~")) or file.is_dir():
+        return False
+    with in_file(file):
+        data = parse_toml(read_text(file))
+    # Another tool's settings have no key like ours. A policy with a typo does, and must be seen.
+    ours = keys_of(Document)
+    return not data or any(difflib.get_close_matches(key[:80], ours, cutoff=0.8) for key in data)
+
+
+def _env(env: Env | None, secrets: bool) -> Env | None:
+    if not secrets:
+        return None
+    return os.environ if env is None else env
+
+
+def build_policy(
+    data: dict[str, Any], name: str, folder: Path, env: Env | None, pins: Pins | None = None
+) -> Policy:
+    """A policy from parsed TOML. With no `env`, `${NAME}` stays. Raises Mistake."""
+    if type(version := data.get("version")) is int and version > 1:
+        raise Mistake(("version",), "is newer than this Toolcell, which reads version 1")
+    document = read_table(data, Document)
+    folder = folder.absolute()
+    limits = _limits(document)
+    tools = {server: ToolRules(server, table) for server, table in document.servers.items()}
+    _check_imports(document)
+    _check_flows(document, tools)
+    _check_tests(document)
+    built = [build_server(server, table, folder, env) for server, table in document.servers.items()]
+    forms = {form for _, found in built for each in found for form in spellings(each)}
+    return Policy(
+        name=name,
+        digest=_digest(document, pins),
+        engine=document.engine,
+        imports=document.imports,
+        skills=folder / document.skills if document.skills else None,
+        record=document.record,
+        redact=tuple(glob.lower() for glob in document.redact),
+        approval_ttl=_approval_ttl(document),
+        max_parallel=document.max_parallel,
+        limits=limits,
+        servers={server.name: server for server, _ in built},
+        tools=tools,
+        client=document.client,
+        flows=document.flows,
+        tests=document.tests,
+        # Longest first, so that masking one leaves no piece of another that contains it.
+        secrets=tuple(sorted(filter(worth_masking, forms), key=lambda each: (-len(each), each))),
+        pins=pins,
+        document=document,
+    )
+
+
+def _digest(document: Document, pins: Pins | None) -> str:
+    servers = {name: without(each, credentials_in(each)) for name, each in document.servers.items()}
+    public = msgspec.structs.replace(document, servers=servers, tests=())
+    return "sha256:" + hash_json([msgspec.to_builtins(public), pins])
+
+
+def _limits(document: Document) -> Limits:
+    try:
+        return parse_limits(document.limits)
+    except BadLimit as error:
+        problem = str(error)
+        if error.key in keys_of(Document):
+            problem = "unknown key here; move it above the file's first [table]"
+        raise Mistake(("limits", error.key), problem) from None
+
+
+def _approval_ttl(document: Document) -> float:
+    try:
+        seconds = parse_duration(document.approval_ttl)
+    except ValueError as error:
+        raise Mistake(("approval_ttl",), str(error)) from None
+    if not 0 < seconds <= 366 * 86400:
+        raise Mistake(("approval_ttl",), 'must be above 0 and at most "366d"')
+    return seconds
+
+
+def _check_imports(document: Document) -> None:
+    for index, module in enumerate(document.imports or ()):
+        if not all(part.isidentifier() for part in module.split(".")):
+            raise Mistake(("imports", index), 'expected one module\'s name, such as "json"')
+
+
+def _check_flows(document: Document, tools: Mapping[str, ToolRules]) -> None:
+    allowed = {name: rules.globs for name, rules in tools.items()}
+    allowed[CLIENT] = document.client.script
+    for index, flow in enumerate(document.flows):
+        for side, glob in (("from", flow.source), ("to", flow.to)):
+            servers, names = split_call(glob)
+            if not any(
+                fnmatchcase(server, servers) and overlap(names, each)
+                for server, globs in allowed.items()
+                for each in globs
+            ):
+                calls = [f"{server}.{each}" for server, globs in allowed.items() for each in globs]
+                hint = suggest(glob, calls if "." in glob else allowed)
+                raise Mistake(("flows", index, side), f"{quoted(glob)} names no allowed tool{hint}")
+
+
+def _check_tests(document: Document) -> None:
+    for index, case in enumerate(document.tests):
+        key: Key = ("tests", index)
+        require_json(case.arguments, (*key, "arguments"))
+        if case.grant:
+            require_json(case.grant.claims, (*key, "grant", "claims"))
+        for place, call in [("call", case.call), *(("after", each) for each in case.after)]:
+            if not all(call.partition(".")):
+                raise Mistake((*key, place), f"expected server.tool, got {quoted(call)}")

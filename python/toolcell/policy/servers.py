@@ -1,0 +1,212 @@
+"""From a server's table to its connection settings, and the credentials in them."""
+
+import base64
+import ipaddress
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePath
+from urllib.parse import unquote, urlsplit
+
+from msgspec.structs import asdict, replace
+
+from toolcell.policy.credentials import find_credentials, named_arguments
+from toolcell.policy.document import ServerTable
+from toolcell.policy.errors import Key, Mistake
+from toolcell.policy.model import CLIENT, OAuth, Server
+from toolcell.policy.pins import hash_json
+from toolcell.policy.rules import check_sources
+from toolcell.policy.variables import PYTHON, Variables
+
+SERVER_NAME = r"[A-Za-z0-9_-]{1,64}"
+MAX_HEADER = 8192
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+TRANSPORT_HEADER = re.compile(
+    r"host|accept|connection|content-(length|type|encoding)|transfer-encoding|te|upgrade|trailer"
+    r"|last-event-id|mcp-(protocol-version|method|name|param-.*)",
+    re.IGNORECASE,
+)
+
+
+def fits_header(value: str) -> bool:
+    """Whether a server would receive exactly `value`, and nothing more, as a header."""
+    return len(value) <= MAX_HEADER and bool(_HEADER_VALUE.fullmatch(value))
+
+
+def is_cleartext(url: str) -> bool:
+    """Whether requests to a valid `url` leave this machine unencrypted."""
+    parts = urlsplit(url)
+    try:
+        local = ipaddress.ip_address(parts.hostname or "").is_loopback
+    except ValueError:
+        local = parts.hostname == "localhost"
+    return parts.scheme == "http" and not local
+
+
+def map_settings(table: ServerTable, change: Callable[[str, Key], str]) -> ServerTable:
+    """`table`, with `change` applied to each setting in which `${NAME}` may stand."""
+    oauth = table.oauth
+    if oauth:
+        texts = {name: each for name, each in asdict(oauth).items() if isinstance(each, str)}
+        oauth = replace(oauth, **{n: change(each, ("oauth", n)) for n, each in texts.items()})
+    return replace(
+        table,
+        url=table.url and change(table.url, ("url",)),
+        command=table.command
+        and tuple(change(word, ("command", index)) for index, word in enumerate(table.command)),
+        env={name: change(each, ("env", name)) for name, each in table.env.items()},
+        cwd=table.cwd and change(table.cwd, ("cwd",)),
+        headers={name: change(each, ("headers", name)) for name, each in table.headers.items()},
+        oauth=oauth,
+    )
+
+
+def credentials_in(table: ServerTable) -> set[str]:
+    """The credentials that are spelled out in a server's settings."""
+    settings = [*table.env.items(), *table.headers.items(), ("", table.url or "")]
+    settings += named_arguments(table.command or ())
+    found = {each for name, value in settings for each in find_credentials(name, value)}
+    if table.oauth and "${" not in table.oauth.client_secret:
+        found.add(table.oauth.client_secret)
+    return found
+
+
+def without(table: ServerTable, credentials: Iterable[str]) -> ServerTable:
+    """`table` with `credentials` taken out, fit to be hashed in public."""
+    longest_first = sorted(credentials, key=lambda each: (-len(each), each))
+
+    def blank(text: str, key: Key) -> str:
+        for each in longest_first:
+            text = text.replace(each, "***")
+        return text
+
+    return map_settings(table, blank)
+
+
+def build_server(
+    name: str, written: ServerTable, folder: Path, env: Mapping[str, str] | None
+) -> tuple[Server, set[str]]:
+    """A server and its credentials. With no `env`, `${NAME}` stays. Raises Mistake."""
+    key: Key = ("servers", name)
+    if name == CLIENT:
+        raise Mistake(key, "this name is reserved for the tools of a bridge caller; choose another")
+    if not re.fullmatch(SERVER_NAME, name):
+        raise Mistake(key, "a server's name is 1 to 64 letters, digits, _ or -")
+    _check_transport(written, key)
+    variables = Variables(env)
+    table = map_settings(written, lambda text, place: variables.expand(text, (*key, *place)))
+    table = replace(table, headers={n: each.strip(" \t") for n, each in table.headers.items()})
+    if table.url is None:
+        _check_command(table, key)
+    else:
+        _check_urls(table, key, variables)
+        _check_headers(table, key)
+
+    credentials = credentials_in(table)
+    for variable, value in variables.used.items():
+        credentials.update(find_credentials(variable, value))
+    public = without(table, credentials)
+    if written.command and public.command and PYTHON in written.command[0]:
+        # One installation's interpreter has several paths, and an upgrade may move it.
+        public = replace(public, command=("python", *public.command[1:]))
+    server = Server(
+        name=name,
+        transport=table.transport or ("http" if table.url else "stdio"),
+        address=_address(public),
+        url=table.url,
+        command=table.command,
+        env=table.env,
+        cwd=None if table.url else folder / (table.cwd or ""),
+        protocol=table.protocol,
+        headers=table.headers,
+        bind_headers=table.bind_headers,
+        oauth=OAuth(**asdict(table.oauth)) if table.oauth else None,
+    )
+    return server, credentials | _basic_credentials(table)
+
+
+def _basic_credentials(table: ServerTable) -> set[str]:
+    """What an HTTP client makes of a password in the url."""
+    login = re.match(r"\w+://([^/?#]*:[^/?#]*)@", table.url or "")
+    return {base64.b64encode(unquote(login[1]).encode()).decode()} if login else set()
+
+
+def _address(public: ServerTable) -> str:
+    oauth = public.oauth and [public.oauth.issuer, public.oauth.client_id, public.oauth.resource]
+    target = [public.url, public.command, public.cwd, public.env, public.headers, oauth]
+    if public.command:
+        place = f"stdio:{PurePath(public.command[0]).name}"
+    else:
+        place = re.sub(r"(://)(?:[^/?#]*@)?([^/?#]*).*", r"\1\2", public.url or "")
+    return f"{place}#{hash_json(target)[:32]}"
+
+
+def _check_transport(table: ServerTable, key: Key) -> None:
+    if (table.url is None) == (table.command is None):
+        raise Mistake(key, "needs either url or command" + (", not both" if table.url else ""))
+    mine, other = ("url", "command") if table.url else ("command", "url")
+    for setting in ("env", "cwd") if table.url else ("headers", "bind_headers", "oauth"):
+        if getattr(table, setting):
+            hint = "; use bind_arguments" if setting == "bind_headers" else ""
+            raise Mistake((*key, setting), f"needs a {other}, and this server has a {mine}{hint}")
+    if table.transport and (table.transport == "stdio") == bool(table.url):
+        raise Mistake((*key, "transport"), f'"{table.transport}" needs a {other}')
+
+
+def _check_command(table: ServerTable, key: Key) -> None:
+    if not table.command or not table.command[0]:
+        raise Mistake((*key, "command"), "needs a program to run")
+    for name in table.env:
+        if not re.fullmatch(r"[^=\x00]+", name):
+            raise Mistake((*key, "env", name), "is not a name for an environment variable")
+
+    def refuse_nul(text: str, place: Key) -> str:
+        if "\0" in text:
+            raise Mistake((*key, *place), "has a NUL character")
+        return text
+
+    map_settings(table, refuse_nul)
+
+
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        whole = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return whole and url.isprintable() and " " not in url
+
+
+def _check_urls(table: ServerTable, key: Key, variables: Variables) -> None:
+    urls: dict[Key, str] = {("url",): table.url or ""}
+    if table.oauth:
+        urls["oauth", "issuer"] = table.oauth.issuer
+    for place, url in urls.items():
+        if variables.unknown(url):
+            continue
+        if not is_http_url(url):
+            raise Mistake((*key, *place), "expected an http:// or https:// address, with no spaces")
+        if table.oauth and not table.oauth.allow_insecure_http and is_cleartext(url):
+            raise Mistake((*key, *place), "OAuth needs https://, or oauth.allow_insecure_http")
+
+
+def _check_headers(table: ServerTable, key: Key) -> None:
+    check_sources(table.bind_headers, (*key, "bind_headers"))
+    taken = {"authorization": "oauth"} if table.oauth else {}
+    for setting, headers in (("headers", table.headers), ("bind_headers", table.bind_headers)):
+        for name in headers:
+            place = (*key, setting, name)
+            if not _HEADER_NAME.fullmatch(name):
+                raise Mistake(place, "is not a name for an HTTP header")
+            if TRANSPORT_HEADER.fullmatch(name):
+                raise Mistake(place, "the transport sets this header itself")
+            if name.lower() in taken:
+                raise Mistake(place, f"this header is already set by {taken[name.lower()]}")
+            taken[name.lower()] = setting
+    for name, value in table.headers.items():
+        if value and not fits_header(value):
+            problem = (
+                f"a header is at most {MAX_HEADER} printable ASCII characters, with no line break"
+            )
+            raise Mistake((*key, "headers", name), problem)
