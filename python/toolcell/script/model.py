@@ -18,6 +18,8 @@ class Import(Struct, frozen=True):
 
     module: str
     line: int
+    names: tuple[str, ...] = ()
+    """What `from module import ...` takes, any of which may be a submodule."""
 
 
 class Script(Struct, frozen=True, kw_only=True):

@@ -1,0 +1,56 @@
+"""Early refusals of imports. The sandbox would stop them too, but later and less clearly."""
+
+from collections.abc import Sequence
+
+from toolcell.contract import Error
+from toolcell.script.model import Import, Script
+
+_ALWAYS = frozenset({"__future__", "actions", "asyncio", "mcp", "skills", "toolcell"})
+_NEEDS = {
+    module: need
+    for need, modules in {
+        "processes": "subprocess _posixsubprocess multiprocessing _multiprocessing pty pexpect "
+        "webbrowser asyncio.subprocess concurrent.futures.process "
+        "concurrent.futures.ProcessPoolExecutor",
+        "network": "socket _socket socketserver ssl _ssl requests httpx aiohttp urllib3 websockets "
+        "paramiko urllib.request http.client http.server xmlrpc.client xmlrpc.server ftplib "
+        "imaplib poplib smtplib telnetlib",
+        "threads": "_thread threading.Thread threading.Timer concurrent.futures.thread "
+        "concurrent.futures.ThreadPoolExecutor",
+        "native code": "ctypes _ctypes cffi",
+    }.items()
+    for module in modules.split()
+}
+_USE_TOOLS = "Reach the outside through tools; `search_tools(query)` finds them."
+_USE_GATHER = "To run tool calls at the same time, use `await asyncio.gather(...)`."
+_MAX_DEPTH = 8
+_MAX_SHOWN = 100
+
+
+def check_imports(script: Script, allowed: Sequence[str] | None) -> Error | None:
+    """The first import that cannot work in the sandbox, or that is outside `allowed`."""
+    permitted = None if allowed is None else _ALWAYS.union(allowed)
+    for item in script.imports:
+        for module in _modules(item):
+            packages = _packages(module)
+            if refused := next((name for name in packages if name in _NEEDS), None):
+                need = _NEEDS[refused]
+                message = f"`{refused}` cannot be imported: the sandbox has no {need}."
+                hint = _USE_GATHER if need == "threads" else _USE_TOOLS
+                return Error("denied", message, item.line, hint=hint)
+            if permitted is not None and permitted.isdisjoint(packages):
+                message = f"The policy does not allow importing `{item.module[:_MAX_SHOWN]}`."
+                hint = f"Allowed: {', '.join(sorted({'asyncio', *(allowed or ())}))}."
+                return Error("denied", message, item.line, hint=hint)
+    return None
+
+
+def _modules(item: Import) -> list[str]:
+    module = item.module[: _MAX_SHOWN * 2]
+    return [f"{module}.{name}" for name in item.names] or [module]
+
+
+def _packages(module: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    names = module.split(".", _MAX_DEPTH)
+    return [".".join(names[: count + 1]) for count in range(len(names))]

@@ -1,0 +1,125 @@
+"""From the text that a caller sent to a Script."""
+
+import keyword
+import re
+
+from tree_sitter import Node
+
+from toolcell.contract import Notice
+from toolcell.script.cleaning import clean
+from toolcell.script.model import Script
+from toolcell.script.outline import BUILTINS, Outline
+from toolcell.script.references import find_imports, find_references
+from toolcell.script.rewriting import apply_edits, find_edits
+from toolcell.script.syntax import breaks_line, line_of, parse, parts, text_of, trusted_until
+
+_WORD = re.compile(r"[^\W\d]\w*")
+# A script of these words alone has nothing to outline.
+_INERT = (BUILTINS | set(keyword.kwlist)) - {"__import__", "await", "def", "import", "return"}
+_NO_VALUE = frozenset({"assignment", "augmented_assignment", "named_expression", "yield"})
+_DECLARATIONS = frozenset(
+    {
+        "class_definition",
+        "decorated_definition",
+        "function_definition",
+        "future_import_statement",
+        "import_from_statement",
+        "import_statement",
+    }
+)
+
+
+def prepare(text: str) -> Script:
+    """Clean, read and rewrite a script. Bad Python is left for the engine to report.
+
+    Raises TooComplex.
+    """
+    source = clean(text)
+    data = source.encode()
+    root = parse(source).root_node
+    words = frozenset(_WORD.findall(source))
+    statements = parts(root)
+    last = _last_expression(root, statements, data)
+    if words <= _INERT:
+        span = _span(last, data, data, 0)
+        return Script(source=source, code=source, last_expression=span, words=words)
+
+    outline = Outline(root, data)
+    sound = not root.has_error
+    edits = find_edits(root, outline, words) if "await" in words or "asyncio" in words else []
+    code = apply_edits(data, edits) if edits else data
+    shift = sum(len(e.text) - e.drop for e in edits if e.offset < last.start_byte) if last else 0
+    return Script(
+        source=source,
+        code=code.decode() if edits else source,
+        last_expression=_span(last, data, code, shift),
+        returns=outline.returns,
+        words=words,
+        imports=find_imports(outline, words),
+        references=find_references(outline, words, sound=sound),
+        warnings=_never_called(statements, outline) if sound and "def" in words else (),
+    )
+
+
+def _last_expression(root: Node, statements: list[Node], data: bytes) -> Node | None:
+    if not statements or (last := statements[-1]).type != "expression_statement":
+        return None
+    if last.has_error or last.named_children[0].type in _NO_VALUE:
+        return None
+    # The parser accepts a stray indent, and after an error it can lose track of blocks.
+    row, column = last.start_point
+    if column and not data[last.start_byte - column : last.start_byte].strip(b" \t"):
+        return None
+    if root.has_error and (column or trusted_until(root, data) < last.end_byte):
+        return None
+    return None if row != last.end_point[0] and breaks_line(last, data) else last
+
+
+def _span(last: Node | None, data: bytes, code: bytes, shift: int) -> tuple[int, int] | None:
+    """Where `last` is in `code`, in characters. No edit comes after it."""
+    if last is None:
+        return None
+    start, end = last.start_byte + shift, last.end_byte + len(code) - len(data)
+    if code.isascii():
+        return start, end
+    return len(code[:start].decode()), len(code[:end].decode())
+
+
+def _never_called(statements: list[Node], outline: Outline) -> tuple[Notice, ...]:
+    functions = {
+        text_of(node.named_children[0], outline.data): node
+        for node in statements
+        if node.type == "function_definition"
+    }
+    if "main" in functions and not _mentions_main(statements, functions["main"], outline.data):
+        name = "main"
+    elif functions and all(_only_declares(node, outline.data) for node in statements):
+        name = next(reversed(functions))
+    else:
+        return ()
+    node = functions[name]
+    call = f"await {name}" if node.children[0].type == "async" else name
+    parameters = node.child_by_field_name("parameters")
+    call += "(...)" if parameters and parts(parameters) else "()"
+    message = f"`{name}` (line {line_of(node)}) is never called. End the script with `{call}`."
+    return (Notice("never_called", message),)
+
+
+def _mentions_main(statements: list[Node], main: Node, data: bytes) -> bool:
+    stack = [node for node in statements if node != main]
+    while stack:
+        node = stack.pop()
+        if node.type == "identifier" and text_of(node, data) == "main":
+            return True
+        stack += node.named_children
+    return False
+
+
+def _only_declares(node: Node, data: bytes) -> bool:
+    """Whether a statement is a definition, an import, a docstring or a constant."""
+    if node.type != "expression_statement":
+        return node.type in _DECLARATIONS
+    first = node.named_children[0]
+    if first.type == "string":
+        return node.start_byte == 0
+    return first.type == "assignment" and data.find(b"(", node.start_byte, node.end_byte) < 0

@@ -1,0 +1,116 @@
+"""Puts the two hooks into a script without moving any of it to another line."""
+
+import re
+from bisect import bisect_right
+from typing import NamedTuple
+
+from tree_sitter import Node
+
+from toolcell.script.deferral import Flow
+from toolcell.script.outline import Outline
+from toolcell.script.syntax import BRACKETED, TooComplex, breaks_line, parts, trusted_until
+
+_NOT_PRIMARY = re.compile(rb"[-+~*]|await\b")
+_GOES_ON = re.compile(rb"""[ \t]*+[.(\["']""")
+_NEEDS_QUOTING = re.compile(rb"[{}\\\n]")
+_MAX_CLIMB = 50
+_MAX_LABEL_GROWTH = 4
+
+
+class Edit(NamedTuple):
+    """At `offset`, `text` goes in and `drop` bytes go out. `order` settles equal offsets."""
+
+    offset: int
+    order: int
+    text: bytes
+    drop: int = 0
+
+
+def find_edits(root: Node, outline: Outline, words: frozenset[str]) -> list[Edit]:
+    """The edits, in order. Raises TooComplex."""
+    data = outline.data
+    flow = Flow(root, outline, words)
+    wraps = [(operand, b"_tc_await(") for node in flow.awaits if (operand := _operand(node, data))]
+    if root.has_error:
+        # Either the script is wrong or it is newer than the grammar. Then `await` must still
+        # work, but a use of a variable may be hidden, so every call blocks.
+        end = trusted_until(root, data)
+        wraps = [
+            (node, hook)
+            for node, hook in wraps
+            if node.end_byte <= end and not node.has_error
+            if not _GOES_ON.match(data, node.end_byte)
+        ]
+    else:
+        wraps += [(call.named_children[0], b"_tc_later(") for call in flow.deferred()]
+    edits = []
+    for node, hook in wraps:
+        if not breaks_line(node, data) or _in_brackets(node, flow):
+            start, end = node.start_byte, node.end_byte
+            gap = b" " if data[start - 1 : start].isalpha() else b""
+            edits += [Edit(start, len(data) - end + 1, gap + hook), Edit(end, 0, b")")]
+    edits.sort()
+    return sorted(edits + _keep_labels(flow, edits, data))
+
+
+def apply_edits(data: bytes, edits: list[Edit]) -> bytes:
+    pieces = []
+    end = 0
+    for edit in edits:
+        pieces += [data[end : edit.offset], edit.text]
+        end = edit.offset + edit.drop
+    return b"".join(pieces) + data[end:]
+
+
+def _operand(node: Node, data: bytes) -> Node | None:
+    """What Python awaits. The parser takes in more: all of `a ** b`, and the invalid `-a`."""
+    inner = parts(node)
+    if len(inner) != 1 or _NOT_PRIMARY.match(data, inner[0].start_byte):
+        return None
+    operand = inner[0]
+    while operand.type == "binary_operator":
+        operand = operand.named_children[0]
+    return operand
+
+
+def _in_brackets(node: Node, flow: Flow) -> bool:
+    for _ in range(_MAX_CLIMB):
+        parent = flow.parents.get(node.id)
+        if parent is None:
+            break
+        if parent.type in BRACKETED or parent.type in ("parameters", "with_clause"):
+            return True
+        if parent.type == "subscript" and parent.start_byte != node.start_byte:
+            return True
+        node = parent
+    return False
+
+
+def _keep_labels(flow: Flow, edits: list[Edit], data: bytes) -> list[Edit]:
+    """`f"{await x=}"` prints its own source, so it becomes `f"await x={await ...!r}"`."""
+    offsets = [edit.offset for edit in edits]
+    room = _MAX_LABEL_GROWTH * len(data)
+    added = []
+    for field in flow.fields:
+        start = field.start_byte
+        children = field.children
+        kinds = [child.type for child in children]
+        if "=" not in kinds or field.has_error:
+            continue
+        equals, following = children[kinds.index("=") : kinds.index("=") + 2]
+        if bisect_right(offsets, start) == bisect_right(offsets, equals.start_byte):
+            continue
+        label = data[start + 1 : following.start_byte]
+        room -= len(label)
+        if room < 0:
+            raise TooComplex("The script nests f-string fields with `=` too deeply. Flatten them.")
+        string = flow.parents[field.id]
+        quote = data[string.end_byte - 1 : string.end_byte]
+        plain = string.type == "string" and quote not in label and data[start - 1] != ord("\\")
+        if not plain or _NEEDS_QUOTING.search(label):
+            label = b"{%b}" % repr(label.decode()).encode()
+        spaces = following.start_byte - equals.start_byte
+        drop = 1 if b"\n" in data[equals.start_byte : following.start_byte] else spaces
+        conversion = b"!r" if following.type == "}" else b""
+        added += [Edit(start, 1, label), Edit(equals.start_byte, 1, conversion, drop)]
+    return added
