@@ -1,0 +1,236 @@
+"""The Wasm boundary: every function that a guest can call, and the instance that it runs in.
+
+Strings cross through Wasmtime's C API directly. That lets us refuse one by its size before
+copying it, pass a tool's bytes in without decoding them, and keep each run's failure its own:
+wasmtime-py shares one slot for a callback's exception among all threads.
+"""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from wasmtime import Engine, Store, WasmtimeError
+from wasmtime import _bindings as ffi
+from wasmtime import _ffi as library
+from wasmtime.component import Component, Linker, LinkerInstance, Record
+
+from toolcell.engines.base import Stream
+from toolcell.limits import MIB
+
+# Room for a batch of calls with the largest arguments, escaped.
+MAX_MESSAGE = 32 * MIB
+_MAX_ENTROPY = 256
+_WASI = "0.2.9"
+_SETUP_FUEL = 10**9
+
+
+class Stop(Exception):
+    """Raised by a Peer to end the guest."""
+
+
+class Oversize(Exception):
+    """The guest handed over a string that is larger than it may be."""
+
+
+class Peer(Protocol):
+    """What the guest on this thread is talking to."""
+
+    stopped: bool
+    error: Exception | None
+
+    def now_ns(self) -> int: ...
+    def elapsed_ns(self) -> int: ...
+    def entropy(self, size: int) -> bytes: ...
+    def write(self, stream: Stream, text: bytes) -> None: ...
+    def exchange(self, message: bytes) -> bytes: ...
+
+
+class _Nobody:
+    """The peer of an instance that is being prepared."""
+
+    stopped = False
+    error: Exception | None = None
+
+    def now_ns(self) -> int:
+        return 0
+
+    elapsed_ns = now_ns
+
+    def entropy(self, size: int) -> bytes:
+        return bytes(size)
+
+    def write(self, stream: Stream, text: bytes) -> None:
+        raise Stop
+
+    def exchange(self, message: bytes) -> bytes:
+        raise Stop
+
+
+class _Thread(threading.local):
+    peer: Peer = _Nobody()
+
+
+_thread = _Thread()
+
+# Through PyDLL a call keeps the GIL, which would take far longer to get back than these take.
+_quick = ctypes.PyDLL(library.dll._name)
+_new_bytes = _quick.wasm_byte_vec_new
+_new_bytes.argtypes, _new_bytes.restype = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p], None
+_free_value = _quick.wasmtime_component_val_delete
+_free_value.argtypes, _free_value.restype = [ctypes.c_void_p], None
+_new_error = _quick.wasmtime_error_new
+_new_error.argtypes, _new_error.restype = [ctypes.c_char_p], ctypes.c_size_t
+_set_fuel = _quick.wasmtime_context_set_fuel
+_set_fuel.argtypes, _set_fuel.restype = [ctypes.c_void_p, ctypes.c_uint64], ctypes.c_size_t
+_get_fuel = _quick.wasmtime_context_get_fuel
+_get_fuel.argtypes, _get_fuel.restype = [ctypes.c_void_p, ctypes.c_void_p], ctypes.c_size_t
+_set_limits = _quick.wasmtime_store_limiter
+_set_limits.argtypes, _set_limits.restype = [ctypes.c_void_p, *[ctypes.c_int64] * 5], None
+
+_STRING = library.WASMTIME_COMPONENT_STRING.value
+_U64 = library.WASMTIME_COMPONENT_U64.value
+_NO_FINALIZER = ctypes.cast(0, ctypes.CFUNCTYPE(None, ctypes.c_void_p))
+
+
+def _take(value: Any, most: int) -> bytes:
+    string = value.of.string
+    if string.size > most:
+        raise Oversize
+    return ctypes.string_at(string.data, string.size)
+
+
+def _put(value: Any, data: bytes) -> None:
+    """`data` must be valid UTF-8, or Wasmtime aborts the process."""
+    if not data.isascii():
+        data.decode()
+    value.kind = _STRING
+    _new_bytes(ctypes.addressof(value.of), len(data), data)
+
+
+def _raw(function: Callable[[Peer, Any, Any], None]) -> Any:
+    def callback(_: Any, __: Any, ___: Any, args: Any, ____: int, results: Any, _n: int) -> int:
+        # ctypes would swallow an exception and let the guest go on, so none may get out.
+        peer = _thread.peer
+        try:
+            if not peer.stopped:
+                function(peer, args, results)
+                return 0
+        except Exception as error:
+            peer.error = error
+        return int(_new_error(b"stopped"))
+
+    return ffi.wasmtime_component_func_callback_t(callback)
+
+
+def _monotonic(peer: Peer, args: Any, results: Any) -> None:
+    results[0].kind, results[0].of.u64 = _U64, peer.elapsed_ns()
+
+
+_OURS = {
+    "stdout": _raw(lambda peer, args, _: peer.write("stdout", _take(args[0], MAX_MESSAGE))),
+    "stderr": _raw(lambda peer, args, _: peer.write("stderr", _take(args[0], MAX_MESSAGE))),
+    "exchange": _raw(
+        lambda peer, args, results: _put(results[0], peer.exchange(_take(args[0], MAX_MESSAGE)))
+    ),
+}
+_MONOTONIC = _raw(_monotonic)
+
+
+def _instant(nanoseconds: int) -> Record:
+    instant: Any = Record()
+    instant.seconds, instant.nanoseconds = divmod(nanoseconds, 10**9)
+    return instant  # type: ignore[no-any-return]
+
+
+def _entropy(_: object, size: int) -> bytes:
+    if size > _MAX_ENTROPY:
+        raise WasmtimeError("too much entropy was asked for at once")
+    return _thread.peer.entropy(size)
+
+
+_WASI_FUNCTIONS: dict[str, dict[str, Any]] = {
+    "cli/environment": {"get-environment": lambda _: [], "get-arguments": lambda _: []},
+    "filesystem/preopens": {"get-directories": lambda _: []},
+    "random/random": {"get-random-bytes": _entropy},
+    "clocks/monotonic-clock": {"now": _MONOTONIC, "resolution": lambda _: 1},
+    "clocks/wall-clock": {
+        "now": lambda _: _instant(_thread.peer.now_ns()),
+        "resolution": lambda _: _instant(1),
+    },
+}
+
+
+def _define(instance: LinkerInstance, functions: dict[str, Any]) -> None:
+    for name, function in functions.items():
+        if not isinstance(function, ffi.wasmtime_component_func_callback_t):
+            instance.add_func(name, function)
+        elif error := ffi.wasmtime_component_linker_instance_add_func(
+            instance.ptr(), name.encode(), len(name), function, None, _NO_FINALIZER
+        ):
+            raise WasmtimeError._from_ptr(error)
+
+
+def new_linker(engine: Engine, component: Component) -> Linker:
+    """The functions above. Any other import, such as a file or a socket, is a trap."""
+    linker = Linker(engine)
+    with linker.root() as root:
+        _define(root, _OURS)
+        for interface, functions in _WASI_FUNCTIONS.items():
+            with root.add_instance(f"wasi:{interface}@{_WASI}") as instance:
+                _define(instance, functions)
+    linker.define_unknown_imports_as_traps(component)
+    return linker
+
+
+@ffi._wasmtime_store_epoch_deadline_callback.argtypes[1]  # type: ignore[untyped-decorator,misc]
+def _on_tick(_: Any, __: Any, ticks: Any, ___: Any) -> int:
+    """Every instance hears each tick of the engine's epoch. Only a stopped one ends."""
+    if _thread.peer.stopped:
+        return int(_new_error(b"stopped"))
+    ticks[0] = 1
+    return 0
+
+
+class Instance:
+    """A fresh interpreter for one run, on the thread that made it."""
+
+    def __init__(self, linker: Linker, component: Component) -> None:
+        self._store = store = Store(linker.engine)
+        self._context = store._context()
+        store.set_fuel(_SETUP_FUEL)
+        store.set_epoch_deadline(1)
+        ffi.wasmtime_store_epoch_deadline_callback(store.ptr(), _on_tick, None, _NO_FINALIZER)
+        instance = linker.instantiate(store, component)
+        self._call(instance.get_func(store, "warm"), b"", 0)
+        self._run = instance.get_func(store, "run")
+        self.fuel_used = 0
+
+    def _call(self, function: Any, argument: bytes, most: int) -> bytes:
+        given, taken = ffi.wasmtime_component_val_t(), ffi.wasmtime_component_val_t()
+        _put(given, argument)
+        try:
+            if error := ffi._wasmtime_component_func_call(
+                function._func, self._context, given, 1, taken, 1
+            ):
+                raise WasmtimeError._from_ptr(error)
+            return _take(taken, most)
+        finally:
+            _free_value(ctypes.addressof(given))
+            _free_value(ctypes.addressof(taken))
+
+    def run(self, job: bytes, peer: Peer, *, memory: int, fuel: int, most: int) -> bytes:
+        """The guest's answer, of at most `most` bytes. Raises WasmtimeError or Oversize."""
+        _set_limits(self._store.ptr(), memory, -1, -1, -1, -1)
+        _set_fuel(self._context, fuel)
+        _thread.peer = peer
+        try:
+            return self._call(self._run, job, most)
+        finally:
+            del _thread.peer
+            left = ctypes.c_uint64()
+            _get_fuel(self._context, ctypes.byref(left))
+            self.fuel_used = fuel - left.value
+
+    def close(self) -> None:
+        self._store.close()

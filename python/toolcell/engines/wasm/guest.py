@@ -1,0 +1,197 @@
+"""One run's conversation with its guest. Whatever the guest says is checked here."""
+
+import asyncio
+import random
+import threading
+import time
+from typing import Annotated, Literal
+
+import msgspec
+from wasmtime import WasmtimeError
+
+from toolcell.contract import Notice
+from toolcell.engines.base import Failure, Host, Invocation, Job, Outcome, Stream
+from toolcell.engines.wasm import traps
+from toolcell.engines.wasm.boundary import Instance, Oversize, Stop
+from toolcell.limits import KIB
+
+# JSON escapes one character of the result in up to 12, and a failure has its own allowance.
+_ESCAPED = 12
+_REPORT = 256 * KIB
+_BOOT_NS = 1000 * 10**9
+
+
+class _Wait(msgspec.Struct):
+    only: int | None = None
+    seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+
+
+class _Message(msgspec.Struct):
+    start: Annotated[list[Invocation], msgspec.Meta(max_length=4096)]
+    cancel: Annotated[list[int], msgspec.Meta(max_length=100_000)]
+    wait: _Wait | None
+
+
+class _Failure(msgspec.Struct):
+    kind: Literal["syntax", "exception", "contract", "memory", "stack"]
+    message: str
+    exception: str | None = None
+    line: int | None = None
+    traceback: str = ""
+
+
+class _Outcome(msgspec.Struct):
+    result: str | None = None
+    failure: _Failure | None = None
+    warnings: Annotated[tuple[Notice, ...], msgspec.Meta(max_length=5)] = ()
+
+
+_read_message = msgspec.json.Decoder(_Message).decode
+_read_outcome = msgspec.json.Decoder(_Outcome).decode
+_GARBLED = Failure(kind="exception", message="The script broke the sandbox's link to the host.")
+
+
+def _encode_job(job: Job) -> bytes:
+    script = job.script
+    return msgspec.json.encode(
+        {
+            "code": script.code,
+            "source": None if script.source == script.code else script.source,
+            "seed": job.seed,
+            "inputs": msgspec.Raw(job.inputs),
+            "servers": job.servers,
+            "tools": job.tools,
+            "skills": {name: (skill.code, skill.source) for name, skill in job.skills.items()},
+            "output": min(job.limits.output, 2**30),
+        }
+    )
+
+
+def _failure(told: _Failure) -> Failure:
+    if told.kind == "memory" or told.kind == "stack":
+        return Failure(kind="limit", limit=told.kind, message="", line=told.line)
+    return Failure(
+        kind=told.kind,
+        message=told.message,
+        exception=told.exception,
+        line=told.line,
+        traceback=told.traceback,
+    )
+
+
+class Guest:
+    """The sandbox's thread calls `execute` and the Peer methods; the event loop calls the rest."""
+
+    def __init__(self, job: Job, host: Host) -> None:
+        self._job, self._host = job, host
+        self._encoded = _encode_job(job)
+        self._loop = asyncio.get_running_loop()
+        self._began_ns = host.now_ns
+        self._random: random.Random | None = None
+        self._answer = b""
+        self._answered = threading.Lock()
+        self._answered.acquire()
+        self._waited = 0.0
+        self._next: asyncio.Future[_Message | Outcome] = self._loop.create_future()
+        self._outcome: Outcome | None = None
+        self.stopped = False
+        self.waiting = False
+        self.error: Exception | None = None
+
+    # On the sandbox's thread.
+
+    def now_ns(self) -> int:
+        return self._host.now_ns
+
+    def elapsed_ns(self) -> int:
+        return _BOOT_NS + self._host.now_ns - self._began_ns
+
+    def entropy(self, size: int) -> bytes:
+        self._random = self._random or random.Random(f"entropy {self._job.seed}")
+        return self._random.randbytes(size)
+
+    def write(self, stream: Stream, text: bytes) -> None:
+        if not self._host.write(stream, text.decode()):
+            raise Stop
+
+    def exchange(self, message: bytes) -> bytes:
+        parsed = _read_message(message)
+        began = time.perf_counter()
+        self.waiting = True
+        self._loop.call_soon_threadsafe(self._receive, parsed)
+        self._answered.acquire()
+        self.waiting = False
+        self._waited += time.perf_counter() - began
+        if self.stopped:
+            raise Stop
+        answer, self._answer = self._answer, b""
+        return answer
+
+    def execute(self, instance: Instance) -> Outcome:
+        limits, meter = self._job.limits, self._host.meter
+        most = _ESCAPED * limits.output + _REPORT
+        began = time.perf_counter()
+        try:
+            if self.stopped:
+                return Outcome()
+            answer = instance.run(
+                self._encoded, self, memory=limits.memory, fuel=limits.fuel, most=most
+            )
+            told = _read_outcome(answer)
+        except WasmtimeError as trap:
+            return Outcome(failure=_GARBLED if self.error else traps.explain(str(trap)))
+        except (Oversize, msgspec.DecodeError, RecursionError):
+            return Outcome(failure=_GARBLED)
+        finally:
+            meter.fuel = instance.fuel_used
+            meter.seconds = time.perf_counter() - began - self._waited
+        return Outcome(
+            result=told.result,
+            failure=_failure(told.failure) if told.failure else None,
+            warnings=tuple(Notice("never_awaited", notice.message) for notice in told.warnings),
+        )
+
+    def finish(self, outcome: Outcome) -> None:
+        self._loop.call_soon_threadsafe(self._receive, outcome)
+
+    # On the event loop.
+
+    def _receive(self, event: _Message | Outcome) -> None:
+        if isinstance(event, Outcome):
+            self._outcome = event
+        if not self._next.done():
+            self._next.set_result(event)
+
+    async def serve(self) -> Outcome:
+        """Answer the guest until it ends."""
+        while not isinstance(event := await self._next, Outcome):
+            self._next = self._loop.create_future()
+            for invocation in event.start:
+                self._host.start(invocation)
+            for id in event.cancel:
+                self._host.cancel(id)
+            self._answer = await self._wait(event.wait) if event.wait else b"null"
+            self._answered.release()
+        return event
+
+    async def _wait(self, wait: _Wait) -> bytes:
+        host = self._host
+        until = None if wait.seconds is None else host.now_ns + round(wait.seconds * 1e9)
+        delivery = await host.wait(wait.only, until)
+        if delivery is None:
+            return b"null"
+        if delivery.error:
+            return msgspec.json.encode((delivery.id, delivery.error, delivery.message))
+        return b"[%d,null,%b]" % (delivery.id, delivery.value)
+
+    def stop(self) -> None:
+        """Make every host function fail. The engine's next tick ends a guest that calls none."""
+        self.stopped = True
+        if self._answered.locked():
+            self._answered.release()
+
+    async def ended(self, within: float) -> bool:
+        if self._outcome is None:
+            self._next = self._loop.create_future()
+            await asyncio.wait([self._next], timeout=within)
+        return self._outcome is not None

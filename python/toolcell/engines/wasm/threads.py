@@ -1,0 +1,129 @@
+"""The threads that scripts run on. An idle one holds a fresh instance, made ahead of need."""
+
+import contextlib
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import structlog
+
+from toolcell.engines.base import EngineUnavailable, Failure, Outcome
+from toolcell.engines.wasm.boundary import Instance
+from toolcell.engines.wasm.guest import Guest
+from toolcell.engines.wasm.settings import THREAD_STACK
+
+_LEAST_SPARE, _MOST_SPARE = 3, 8
+_LONG_RUN = 0.05
+_NICE = 10
+_stack_size_lock = threading.Lock()
+
+
+class _Worker(threading.Thread):
+    guest: Guest | None = None
+    cpu_at_start = 0.0
+    clock = 0
+    demoted = False
+
+
+class Threads:
+    """Grows by a thread for each run in progress, so that no run waits for another."""
+
+    def __init__(self, prepare: Callable[[], Instance]) -> None:
+        self._prepare = prepare
+        self._guests: queue.SimpleQueue[Guest | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._workers: set[_Worker] = set()
+        self._spare = 0
+        self._closed = False
+        self.replenish()
+
+    def submit(self, guest: Guest) -> None:
+        """Raises EngineUnavailable."""
+        with self._lock:
+            if self._closed or not (self._spare or self._spawn()):
+                raise EngineUnavailable("no thread could be started for the script")
+            self._spare -= 1
+        self._guests.put(guest)
+
+    def _spawn(self) -> bool:
+        worker = _Worker(target=lambda: self._work(worker), name="toolcell-wasm", daemon=True)
+        with _stack_size_lock:
+            usual = threading.stack_size(THREAD_STACK)
+            try:
+                worker.start()
+            except RuntimeError:
+                return False
+            finally:
+                threading.stack_size(usual)
+        self._workers.add(worker)
+        self._spare += 1
+        return True
+
+    def replenish(self) -> None:
+        """Replace the spare threads that have retired or are held by long runs."""
+        with self._lock:
+            while self._spare < _LEAST_SPARE and not self._closed and self._spawn():
+                pass
+
+    def _work(self, worker: _Worker) -> None:
+        if sys.platform == "linux":
+            worker.clock = time.pthread_getcpuclockid(threading.get_ident())
+        while self._run_one(worker):
+            pass
+        with self._lock:
+            self._workers.discard(worker)
+
+    def _run_one(self, worker: _Worker) -> bool:
+        instance = None
+        try:
+            instance = self._prepare()
+        except Exception as error:
+            structlog.get_logger("toolcell").error("wasm_instance_failed", error=str(error)[-300:])
+        try:
+            if (guest := self._guests.get()) is None:
+                return False
+            worker.cpu_at_start, worker.guest = time.thread_time(), guest
+            outcome = Outcome(failure=Failure(kind="internal", message="The sandbox failed."))
+            try:
+                if instance is not None:
+                    outcome = guest.execute(instance)
+            except Exception:
+                structlog.get_logger("toolcell").exception("wasm_run_failed")
+            worker.guest = None
+            # A thread keeps the stack that a deep run touched, and cannot regain its priority.
+            worn = worker.demoted or time.thread_time() - worker.cpu_at_start > _LONG_RUN
+            with self._lock:
+                stays = not (worn or self._closed or self._spare >= _MOST_SPARE)
+                self._spare += stays
+            guest.finish(outcome)
+            return stays
+        finally:
+            if instance is not None:
+                instance.close()
+
+    def demote_long_runs(self) -> None:
+        """Lower the priority of runs that compute for long, so that short ones go first."""
+        if sys.platform != "linux":  # Elsewhere a priority belongs to the whole process.
+            return
+        with self._lock:
+            for worker in self._workers:
+                guest = worker.guest
+                if guest is None or guest.waiting or worker.demoted or not worker.native_id:
+                    continue
+                if time.clock_gettime(worker.clock) - worker.cpu_at_start > _LONG_RUN:
+                    worker.demoted = True
+                    with contextlib.suppress(OSError):
+                        os.setpriority(os.PRIO_PROCESS, worker.native_id, _NICE)
+
+    def close(self) -> None:
+        """Blocks until every thread has ended, so stop the runs first."""
+        with self._lock:
+            self._closed = True
+            workers = list(self._workers)
+        for _ in workers:
+            self._guests.put(None)
+        for worker in workers:
+            worker.join()

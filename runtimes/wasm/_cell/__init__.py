@@ -1,0 +1,1 @@
+"""Runs inside CPython-on-Wasm. The host trusts none of it."""

@@ -1,0 +1,148 @@
+"""The guest's end of the line to the host: calls that start, and answers that come back."""
+
+import asyncio
+import gc
+import json
+import sys
+import time
+from typing import Any
+
+import wit_world
+
+from _cell.values import to_json
+
+SCRIPT = "<script>"
+NO_CALL = -1
+_LARGE = 200_000
+# The host refuses a larger message, and each call's arguments well before that.
+_BATCH = 1_000_000
+_MAX_ARGUMENTS = 1024 * 1024
+
+_decode = json.JSONDecoder().raw_decode
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class ToolError(Exception):
+    """A tool call failed."""
+
+    __module__ = "builtins"
+
+
+class ToolDenied(ToolError):
+    """The policy, or an approver, refused a tool call."""
+
+    __module__ = "builtins"
+
+
+_ERRORS = {"ToolError": ToolError, "ToolDenied": ToolDenied}
+
+
+def script_line() -> int | None:
+    """The line of the script that is running now."""
+    frame = sys._getframe()
+    while frame and frame.f_code.co_filename != SCRIPT:
+        frame = frame.f_back
+    return frame.f_lineno if frame else None
+
+
+class Started(asyncio.Future):
+    """A call that runs while the script goes on."""
+
+    id: int
+    line: int | None
+
+    def cancel(self, msg: object = None) -> bool:
+        if wire.waiting.pop(self.id, None) is not None:
+            wire.cancels.append(self.id)
+        return super().cancel(msg)
+
+
+class _Wire:
+    """Calls are held until the script next waits, so that gathered ones cross together."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.starts: list[dict[str, Any]] = []
+        self.held = 0
+        self.cancels: list[int] = []
+        self.waiting: dict[int, Started] = {}
+        self.clock: float | None = None
+
+    def start(self, via: str, name: str, args: Any, kwargs: Any, paged: bool) -> int:
+        # One character over is enough for the host to refuse the call and list it.
+        arguments = to_json([args, kwargs])[: _MAX_ARGUMENTS + 1]
+        if not arguments.isascii() and arguments.encode("utf-8", "replace").decode() != arguments:
+            raise ToolError(f"the arguments of {name} hold a lone surrogate, which is not text")
+        self.count += 1
+        name = name[:300].encode("utf-8", "replace").decode()
+        call = {"id": self.count, "via": via, "name": name, "arguments": arguments}
+        self.starts.append(call | {"line": script_line(), "paged": paged})
+        self.held += len(arguments) + 500
+        if self.held > _BATCH:
+            self.exchange(None)
+        return self.count
+
+    def exchange(self, wait: dict[str, Any] | None) -> Any:
+        message = _encode({"start": self.starts, "cancel": self.cancels, "wait": wait})
+        self.starts, self.cancels, self.held, self.clock = [], [], 0, None
+        answer = wit_world.exchange(message)
+        if len(answer) < _LARGE or not gc.isenabled():
+            return _decode(answer)[0]
+        # Parsed JSON has no cycles, so the collector would walk these rows for nothing.
+        gc.collect(0)
+        gc.disable()
+        try:
+            return _decode(answer)[0]
+        finally:
+            gc.freeze()
+            gc.enable()
+
+
+wire = _Wire()
+
+
+def call(via: str, name: str, args: Any, kwargs: Any, paged: bool = False) -> Any:
+    """Make a call and block until it is answered."""
+    _, error, value = wire.exchange({"only": wire.start(via, name, args, kwargs, paged)})
+    if error:
+        raise _ERRORS[error](value)
+    return value
+
+
+def start(via: str, name: str, args: Any, kwargs: Any) -> Started:
+    """Make a call without blocking."""
+    id = wire.start(via, name, args, kwargs, False)
+    future = wire.waiting[id] = Started()
+    future.id, future.line = id, script_line()
+    return future
+
+
+def poll(seconds: float | None) -> None:
+    """Wait for the answer to any started call, for at most that long."""
+    if answer := wire.exchange({"seconds": seconds}):
+        id, error, value = answer
+        future = wire.waiting.pop(id)
+        if error:
+            failure = _ERRORS[error](value)
+            failure._line = future.line
+            future.set_exception(failure)
+        else:
+            future.set_result(value)
+
+
+def sleep(seconds: float, /) -> None:
+    if not seconds >= 0:
+        raise ValueError("sleep length must be non-negative")
+    wire.exchange({"only": NO_CALL, "seconds": min(float(seconds), 1e9)})
+
+
+def flush() -> None:
+    if wire.starts or wire.cancels:
+        wire.exchange(None)
+
+
+def now() -> float:
+    """The clock moves only in an exchange, so one reading serves until the next."""
+    if wire.clock is None:
+        wire.clock = time.monotonic()
+    return wire.clock

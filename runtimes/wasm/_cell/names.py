@@ -1,0 +1,170 @@
+"""The names that a script finds ready. Which tool a name means is for the host to say."""
+
+import asyncio
+import builtins
+import functools
+import json
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from _cell import calls
+from _cell.calls import ToolDenied, ToolError
+from _cell.loop import awaitable
+
+_loads = json.loads
+
+
+def _is_special(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+class Tool:
+    """A tool, or on the way to one: `mcp.files.docs.create` names the tool `docs.create`."""
+
+    def __init__(self, via: str, name: str) -> None:
+        self._tc_target = (via, name)
+        self.__name__ = name.rpartition(".")[2]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.call(*self._tc_target, args, kwargs)
+
+    def __getattr__(self, name: str) -> Tool:
+        if _is_special(name) or name.startswith(("_tc_", "_is_coroutine")):
+            raise AttributeError(name)
+        via, path = self._tc_target
+        return Tool("mcp" if via in ("bare", "actions") else via, f"{path}.{name}")
+
+    def __repr__(self) -> str:
+        return f"<tool {self._tc_target[1]}>"
+
+
+class Namespace(ModuleType):
+    """`mcp`, a server under it, or `actions`."""
+
+    def __init__(self, name: str, via: str, prefix: str = "") -> None:
+        super().__init__(name)
+        self.__path__ = []
+        self._tc_under = (via, prefix)
+
+    def __getattr__(self, name: str) -> Tool:
+        if _is_special(name):
+            raise AttributeError(name)
+        via, prefix = self._tc_under
+        return Tool(via, prefix + name)
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+
+def _exact(name: Any, arguments: Any = None, /, **keywords: Any) -> tuple[Any, ...]:
+    if arguments is None and list(keywords) == ["arguments"]:
+        arguments = keywords.pop("arguments")
+    target = name._tc_target if isinstance(name, Tool) else ("exact", name)
+    if not isinstance(target[1], str) or not isinstance(arguments, dict | None):
+        raise TypeError('call_tool takes a name and a dict: call_tool("server.tool", {"key": 1})')
+    return *target, (), (arguments or {}) | keywords
+
+
+def _naming(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return args or (kwargs.pop("name", None),)
+
+
+def call_tool(*args: Any, **kwargs: Any) -> Any:
+    """Call a tool by its exact name."""
+    return calls.call(*_exact(*_naming(args, kwargs), **kwargs))
+
+
+def later(function: Any) -> Any:
+    """`_tc_later`."""
+    if isinstance(function, Tool):
+        return lambda *args, **kwargs: calls.start(*function._tc_target, args, kwargs)
+    if function is call_tool:
+        return lambda *args, **kwargs: calls.start(*_exact(*_naming(args, kwargs), **kwargs))
+    return function
+
+
+class Pages:
+    """The items of every page. A page is read when its first item is needed."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._items
+
+    def __next__(self) -> Any:
+        return next(self._items)
+
+    def __await__(self) -> Any:
+        return awaitable(list(self._items)).__await__()
+
+    async def __aiter__(self) -> Any:
+        for item in self._items:
+            yield item
+
+    def __repr__(self) -> str:
+        return "<pages, not yet read: use list(...) or a for loop>"
+
+
+def _items(via: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
+    seen = set()
+    while kwargs is not None:
+        items, kwargs = calls.call(via, name, args, kwargs, paged=True)
+        args = ()
+        if (following := json.dumps(kwargs, sort_keys=True)) in seen:
+            raise ToolError(f"{name} gave a cursor that it had given before, so paging stopped")
+        seen.add(following)
+        yield from items
+
+
+def paginate(tool: Any, /, *args: Any, **kwargs: Any) -> Pages:
+    """Every item of a paged tool."""
+    if not isinstance(tool, Tool | str):
+        raise TypeError("paginate takes the tool itself, uncalled: paginate(mcp.server.tool, x=1)")
+    target = tool._tc_target if isinstance(tool, Tool) else ("exact", tool)
+    return Pages(_items(*target, args, kwargs))
+
+
+@functools.wraps(_loads)
+def _forgiving_loads(s: Any, **options: Any) -> Any:
+    if isinstance(s, dict | list):
+        return _loads(json.dumps(s), **options) if options else s
+    return s if isinstance(s, int | float) else _loads(s, **options)
+
+
+mcp = Namespace("mcp", "mcp")
+skills = ModuleType("skills")
+toolcell = ModuleType("toolcell")
+
+
+def install() -> None:
+    modules = {"mcp": mcp, "actions": Namespace("actions", "actions"), "skills": skills}
+    helpers: dict[str, Any] = {
+        name: Tool("helper", name) for name in ("search_tools", "describe_tool", "get_run")
+    }
+    helpers |= {"call_tool": call_tool, "paginate": paginate}
+    helpers |= {"ToolError": ToolError, "ToolDenied": ToolDenied}
+    vars(toolcell).update(modules | helpers)
+    mcp.call_tool = call_tool
+    modules["toolcell"] = toolcell
+    sys.modules.update(modules)
+    hooks = {"_tc_await": awaitable, "_tc_later": later}
+    vars(builtins).update(modules | helpers | hooks, asyncio=asyncio, json=json)
+    json.loads = _forgiving_loads
+
+
+def bind(inputs: Any, servers: list[str], tools: list[str]) -> None:
+    """Add the names of one run."""
+    builtins.inputs = toolcell.inputs = inputs
+    for server in servers:
+        sys.modules[f"mcp.{server}"] = module = Namespace(f"mcp.{server}", "mcp", f"{server}.")
+        setattr(mcp, server, module)
+    for name in tools:
+        setattr(builtins, name, Tool("bare", name))
+
+
+def bind_skill(name: str, function: Callable[..., Any]) -> None:
+    setattr(skills, name, function)
+    vars(builtins).setdefault(name, function)
