@@ -1,0 +1,90 @@
+"""How a server's names are spelled in Python, and which name a misspelling meant."""
+
+import builtins
+import difflib
+import heapq
+import keyword
+import re
+import unicodedata
+from collections.abc import Iterable
+
+MAX_NAME = 256
+
+# `call_tool` and `paginate` carry other tools' arguments, so no server may stand in for them.
+_OURS = "mcp actions skills toolcell inputs asyncio json call_tool paginate ToolError ToolDenied"
+# Builtins of the guest that the host may lack, depending on its version and how it started.
+_ELSEWHERE = "_ copyright credits exit help license quit PythonFinalizationError"
+_RESERVED = frozenset([*dir(builtins), *_OURS.split(), *_ELSEWHERE.split()])
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+
+
+def python_name(wire: str) -> str:
+    """`wire` as an identifier. Different wire names may give the same one."""
+    name = wire
+    if not (name.isascii() and name.isidentifier()):
+        # Python itself normalises identifiers this way, so look-alikes are the same name.
+        name = unicodedata.normalize("NFKC", name)
+        name = "".join(c if f"_{c}".isidentifier() and c.isprintable() else "_" for c in name)
+        if not name.isidentifier():
+            name = f"_{name}"
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+class Spellings:
+    """Python names for one set of wire names.
+
+    Of names that collide, one that is already valid Python keeps its spelling. The others get
+    none, and are reached by their wire names.
+    """
+
+    def __init__(self, wires: Iterable[str]) -> None:
+        groups: dict[str, list[str]] = {}
+        for wire in wires:
+            if len(wire) <= MAX_NAME:
+                groups.setdefault(python_name(wire), []).append(wire)
+        self.wire: dict[str, str] = {}
+        self.contested: dict[str, list[str]] = {}
+        for name, group in groups.items():
+            if name.startswith("__"):  # Python's own, or mangled inside a class
+                continue
+            if len(group) == 1 or name in group:
+                self.wire[name] = group[0] if len(group) == 1 else name
+            else:
+                self.contested[name] = group
+        self.python = {wire: name for name, wire in self.wire.items()}
+
+
+def may_be_bare(name: str) -> bool:
+    """Whether a tool may take this global name in a script."""
+    return name not in _RESERVED and not name.startswith("_tc_")
+
+
+def words(name: str) -> list[str]:
+    """The lower-case words of a name in any case style."""
+    return [word.lower() for word in _WORD.findall(name)]
+
+
+def fold(name: str) -> str:
+    """The same for `nextCursor`, `next_cursor` and `Next-Cursor`."""
+    return "".join(words(name[:80]))
+
+
+def closest(name: str, candidates: Iterable[str]) -> str | None:
+    """The candidate that `name` most likely meant, if any is near."""
+    wanted, parts = fold(name), set(words(name[:80]))
+    pairs = {wanted[i : i + 2] for i in range(min(len(wanted), 40) - 1)}
+
+    def overlap(candidate: str) -> float:
+        text = candidate[:80].lower()
+        return sum(pair in text for pair in pairs) - abs(len(text) - len(name)) / 20
+
+    def likeness(candidate: str) -> float:
+        ratio = difflib.SequenceMatcher(None, wanted, fold(candidate)).ratio()
+        others = set(words(candidate[:80]))
+        if parts and others and (parts <= others or others <= parts):
+            return max(ratio, 0.9 if parts == others else 0.6 + ratio / 4)
+        return ratio
+
+    # difflib is quadratic, so it only ranks a short list.
+    best = max(heapq.nlargest(16, candidates, key=overlap), key=likeness, default=None)
+    return best if best is not None and likeness(best) >= 0.6 else None
