@@ -1,0 +1,179 @@
+"""Transactions that behave alike on SQLite and PostgreSQL, run off the event loop."""
+
+import asyncio
+import sqlite3
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from sqlalchemy import BigInteger, ColumnElement, Connection, Table, exc, literal_column, select
+from sqlalchemy.dialects import sqlite
+
+from toolcell.store import engines
+from toolcell.store.errors import StoreError, Unavailable
+
+Kind = Literal["read", "durable", "relaxed", "migration"]
+Lane = Literal["reads", "writes", "leases", "backlog", "upkeep"]
+_T = TypeVar("_T")
+
+PATIENCE = 10.0
+_SLOWEST_BYTES_PER_SECOND = 2_000_000
+
+_CLOCKS = {
+    "sqlite": "CAST(round((julianday('now') - 2440587.5) * 86400000) AS BIGINT)",
+    "postgresql": "CAST(extract(epoch FROM statement_timestamp()) * 1000 AS BIGINT)",
+}
+
+
+def _postgres_settings(kind: Kind) -> str:
+    # A stalled process is thrown out before those who wait for its locks give up. The settings
+    # last for one transaction, so they also hold behind a pooler.
+    idle, lock, statement = ("60s", "0", "0") if kind == "migration" else ("5s", "8s", "30s")
+    at_least_on = "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')"
+    commit = "'off'" if kind == "relaxed" else at_least_on
+    return (
+        f"SELECT set_config('idle_in_transaction_session_timeout', '{idle}', true),"
+        f" set_config('lock_timeout', '{lock}', true),"
+        f" set_config('statement_timeout', '{statement}', true),"
+        f" set_config('synchronous_commit', {commit}, true)"
+    )
+
+
+def clock(connection: Connection) -> ColumnElement[int]:
+    """The database's time, as SQL. Deadlines never depend on a replica's own clock."""
+    return literal_column(_CLOCKS[connection.dialect.name], BigInteger)
+
+
+def now(connection: Connection) -> int:
+    return connection.execute(select(clock(connection))).scalar_one()
+
+
+def upsert(connection: Connection, table: Table) -> Any:
+    """An INSERT with `on_conflict_*`, which the two dialects spell alike but do not share."""
+    if connection.dialect.name == "sqlite":
+        return sqlite.insert(table)
+    from sqlalchemy.dialects import postgresql
+
+    return postgresql.insert(table)
+
+
+class Database:
+    """One database. `problem` says why it last failed, until a write succeeds."""
+
+    def __init__(self, url: str | None) -> None:
+        self._url = engines.parse_url(url)
+        self.name = engines.show_url(self._url)
+        self.postgres = self._url.drivername != "sqlite"
+        self.engine = (engines.postgres_engine if self.postgres else engines.sqlite_engine)(
+            self._url
+        )
+        self.problem: str | None = None
+        self._closed = False
+        # SQLite makes writers poll for its lock. Within one process they can queue instead.
+        self._writer = threading.Lock()
+        # Separate threads, so that a rush of requests cannot starve the renewal of leases.
+        widths: dict[Lane, int] = {
+            "reads": 4,
+            "writes": 8 if self.postgres else 1,
+            "leases": 1,
+            "backlog": 1,
+            "upkeep": 1,
+        }
+        self._lanes = {
+            lane: ThreadPoolExecutor(width, f"toolcell-store-{lane}")
+            for lane, width in widths.items()
+        }
+
+    def prepare(self) -> None:
+        if not self.postgres:
+            try:
+                engines.create_sqlite_file(Path(self.name))
+            except (OSError, sqlite3.Error) as error:
+                raise self._unavailable(error) from None
+
+    @contextmanager
+    def transaction(self, kind: Kind) -> Iterator[Connection]:
+        """Blocks. Every kind of write but `relaxed` is on disk when the block ends."""
+        try:
+            with ExitStack() as stack:
+                if not self.postgres and kind != "read":
+                    if not self._writer.acquire(timeout=PATIENCE):
+                        raise self._unavailable("it is busy")
+                    stack.callback(self._writer.release)
+                connection = stack.enter_context(self.engine.begin())
+                if self.postgres:
+                    connection.exec_driver_sql(_postgres_settings(kind)).close()
+                elif kind == "read":
+                    connection.exec_driver_sql("BEGIN")
+                else:
+                    level = "NORMAL" if kind == "relaxed" else "FULL"
+                    connection.exec_driver_sql(f"PRAGMA synchronous = {level}")
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                yield connection
+        except (exc.DataError, exc.IntegrityError) as error:
+            raise StoreError(f"the store refused a value: {self._cause(error.orig)}") from None
+        except exc.DBAPIError as error:
+            raise self._unavailable(error.orig) from None
+        except exc.TimeoutError:
+            raise self._unavailable("no connection is free") from None
+        if kind != "read":
+            self.problem = None
+
+    def submit(
+        self, kind: Kind, work: Callable[[Connection], _T], lane: Lane | None = None
+    ) -> Future[_T]:
+        """Start `work` in a transaction of its own."""
+        if self._closed:
+            raise StoreError("the store is closed")
+
+        def transact() -> _T:
+            with self.transaction(kind) as connection:
+                return work(connection)
+
+        return self._lanes[lane or ("reads" if kind == "read" else "writes")].submit(transact)
+
+    async def wait(self, job: Future[_T], size: int = 0) -> _T:
+        """Wait for a job that moves `size` bytes. After Unavailable it may yet commit."""
+        try:
+            async with asyncio.timeout(PATIENCE + size / _SLOWEST_BYTES_PER_SECOND):
+                return await asyncio.wrap_future(job)
+        except TimeoutError:
+            raise self._unavailable("it did not answer in time") from None
+
+    async def run(
+        self,
+        kind: Kind,
+        work: Callable[[Connection], _T],
+        *,
+        lane: Lane | None = None,
+        size: int = 0,
+    ) -> _T:
+        return await self.wait(self.submit(kind, work, lane), size)
+
+    async def close(self) -> None:
+        self._closed = True
+
+        def release() -> None:
+            for lane in self._lanes.values():
+                lane.shutdown(cancel_futures=True)
+            self.engine.dispose()
+
+        # A connection that hangs must not hold up the caller's shutdown.
+        await asyncio.wait(
+            [asyncio.get_running_loop().run_in_executor(None, release)], timeout=PATIENCE
+        )
+
+    def _cause(self, error: object) -> str:
+        # Later lines may quote a row.
+        line = str(error).strip().partition("\n")[0]
+        for password in (self._url.password, *self._url.normalized_query.get("password", ())):
+            if password:
+                line = line.replace(password, "***")
+        return line
+
+    def _unavailable(self, error: object) -> Unavailable:
+        problem = self.problem = f"the store at {self.name} is unavailable: {self._cause(error)}"
+        return Unavailable(problem)

@@ -1,0 +1,188 @@
+"""Each change of a run's status, as one transaction under the lock on its row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, case, select, update
+
+from toolcell.contract import Decision, Error
+from toolcell.record import Approval, Record
+from toolcell.store import approvals, reading, states
+from toolcell.store.database import clock, now, upsert
+from toolcell.store.errors import Conflict, LeaseLost
+from toolcell.store.formats import RunRow, from_millis, progress, run_row, tag, unpack
+from toolcell.store.leases import Lease
+from toolcell.store.tables import runs
+
+_Locked = Row[*tuple[Any, ...]]
+
+_INTERRUPTED = Error(
+    "interrupted",
+    "the process that ran this script stopped before the run ended",
+    hint="Check the run's writes before running it again: one marked unknown may have happened.",
+)
+_EXPIRED = Error("expired", "the run waited too long for an answer")
+_CANCELLED = Error("cancelled", "the run was cancelled")
+
+
+def _lock(
+    connection: Connection, *which: ColumnElement[bool], skip: bool = False
+) -> _Locked | None:
+    columns = [column for column in runs.c if column.name not in ("summary", "body")]
+    query = select(*columns).where(*which).with_for_update(skip_locked=skip)
+    return connection.execute(query).first()
+
+
+def _change(connection: Connection, run: str, **values: object) -> None:
+    connection.execute(update(runs).where(runs.c.id == run).values(**values))
+
+
+def _body(connection: Connection, run: str) -> Record:
+    return unpack(
+        connection.execute(select(runs.c.body).where(runs.c.id == run)).scalar_one(), Record
+    )
+
+
+def _close(connection: Connection, row: RunRow, state: bytes | None, interrupted: bool) -> None:
+    values = progress(row)
+    if interrupted:
+        values["idempotency_key"] = case((runs.c.writes > 0, runs.c.idempotency_key))
+    _change(connection, row.id, deadline=None, ended_at=clock(connection), **values)
+    states.replace(connection, row.id, state)
+
+
+def _end(connection: Connection, run: str, error: Error) -> None:
+    """End a run that no process will."""
+    record = _body(connection, run)
+    record.ended_at = from_millis(now(connection))
+    record.replayable = False
+    result = record.result
+    result.status, result.error, result.pending = "error", error, []
+    for call in result.calls:
+        if call.status == "pending":
+            call.status = "cancelled"
+    _close(connection, run_row(record), None, error is _INTERRUPTED)
+
+
+def _end_if_overdue(connection: Connection, run: _Locked) -> bool:
+    if run.deadline is None or run.deadline > now(connection):
+        return False
+    _end(connection, run.id, _EXPIRED if run.status == "paused" else _INTERRUPTED)
+    return True
+
+
+def reap(connection: Connection, run_id: str) -> None:
+    """End a run that is past its deadline. One that is locked is left for the next look."""
+    if run := _lock(connection, runs.c.id == tag(run_id), skip=True):
+        _end_if_overdue(connection, run)
+
+
+def begin(
+    connection: Connection,
+    row: RunRow,
+    lease: Lease,
+    key: str | None,
+    digest: str,
+    applies: str | None,
+) -> Record | None:
+    """Insert a running run, or return the run that has its key."""
+    claim = upsert(connection, runs).values(
+        **row._replace(status="running", writes=0)._asdict(),
+        holder=lease.holder,
+        deadline=clock(connection) + lease.millis,
+        idempotency_key=None if key is None else tag(key),
+        request_digest=tag(digest),
+    )
+    while not connection.scalar(claim.on_conflict_do_nothing().returning(runs.c.id)):
+        first = None
+        if key is not None:
+            first = _lock(
+                connection, runs.c.tenant == row.tenant, runs.c.idempotency_key == tag(key)
+            )
+        if first is None:
+            if connection.scalar(select(runs.c.id).where(runs.c.id == row.id)):
+                raise Conflict(f"run {row.id} has already begun")
+        elif not _end_if_overdue(connection, first):
+            if first.request_digest != tag(digest):
+                raise Conflict("this Idempotency-Key was already used with another request")
+            return reading.load(connection, first.id)
+    if applies is not None:
+        _apply(connection, tag(applies), row)
+    return None
+
+
+def _apply(connection: Connection, dry_run: str, row: RunRow) -> None:
+    plan = _lock(connection, runs.c.id == dry_run, runs.c.tenant == row.tenant)
+    if plan is None or plan.mode != "dry_run" or plan.ended_at is None:
+        raise Conflict(f"run {dry_run} is not a finished dry run")
+    if plan.applied_by is not None:
+        raise Conflict(f"dry run {dry_run} was already applied, by {plan.applied_by}")
+    _change(connection, dry_run, applied_by=row.id)
+    if not _body(connection, dry_run).replayable:
+        states.replace(connection, dry_run, None)
+
+
+def pause(
+    connection: Connection,
+    lease: Lease,
+    row: RunRow,
+    state: bytes,
+    new: Sequence[Approval],
+    expires_at: int,
+) -> None:
+    run = _lock(connection, runs.c.id == row.id, runs.c.holder == lease.holder)
+    if run is None or run.status != "running":
+        raise LeaseLost(lease.run_id)
+    if run.cancelled:
+        raise Conflict(f"run {row.id} was cancelled")
+    approvals.add(connection, row.id, new)
+    states.replace(connection, row.id, state)
+    paused = progress(row._replace(status="paused"))
+    _change(connection, row.id, holder=None, deadline=expires_at, **paused)
+
+
+def finish(
+    connection: Connection,
+    holder: str,
+    row: RunRow,
+    state: bytes | None,
+    *,
+    interrupted: bool,
+    late: bool,
+) -> None:
+    """Store the final record.
+
+    A `late` one was held up by an outage after its caller had the result, so it replaces the
+    `interrupted` that the lapse of its lease left.
+    """
+    run = _lock(connection, runs.c.id == row.id, runs.c.holder == holder)
+    if run is None or not (late or run.status == "running"):
+        raise LeaseLost(row.id)
+    _close(connection, row, state, interrupted)
+
+
+def resume(
+    connection: Connection, lease: Lease, decisions: Sequence[Decision], by: str | None
+) -> tuple[Record, bytes]:
+    run = _lock(connection, runs.c.id == tag(lease.run_id))
+    if run is None or run.status != "paused":
+        raise Conflict(f"run {tag(lease.run_id)} is not paused")
+    if run.deadline <= now(connection):
+        raise Conflict(f"run {run.id} has expired")
+    approvals.decide(connection, run.id, decisions, by)
+    state = states.load(connection, run.id) or b""
+    deadline = clock(connection) + lease.millis
+    _change(connection, run.id, status="running", holder=lease.holder, deadline=deadline)
+    return reading.load(connection, run.id), state
+
+
+def cancel(connection: Connection, run_id: str) -> Record:
+    run = _lock(connection, runs.c.id == tag(run_id))
+    if run is None or run.deadline is None:
+        raise Conflict(f"run {tag(run_id)} is neither running nor paused")
+    if not _end_if_overdue(connection, run):
+        if run.status == "paused":
+            _end(connection, run.id, _CANCELLED)
+        else:
+            _change(connection, run.id, cancelled=True)
+    return reading.load(connection, run.id)

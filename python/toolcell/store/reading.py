@@ -1,0 +1,114 @@
+"""Records and lists of them, put together from the tables."""
+
+import enum
+from typing import Final
+
+from msgspec.structs import replace
+from sqlalchemy import Connection, select
+
+from toolcell.contract import Call
+from toolcell.record import Filter, Listing, Record, Summary
+from toolcell.store import approvals, writes
+from toolcell.store.database import clock
+from toolcell.store.errors import Conflict
+from toolcell.store.formats import tag, to_millis, unpack
+from toolcell.store.tables import runs
+
+MAX_PAGE = 1000
+
+
+class Anyone(enum.Enum):
+    ANY = enum.auto()
+
+
+ANY: Final = Anyone.ANY
+"""Every subject, where None would mean the runs that have none."""
+
+
+def was_interrupted(record: Record) -> bool:
+    return record.result.error is not None and record.result.error.kind == "interrupted"
+
+
+def _show_writes(record: Record) -> None:
+    """The log knows more than a record that was saved before the run's last write."""
+    result = record.result
+    calls = {call.call_id: call for call in result.calls}
+    stale = result.status == "running" or was_interrupted(record)
+    for write in record.writes:
+        call = calls.get(write.call_id)
+        if call is not None:
+            if stale or call.status == "unknown":
+                call.status = write.status
+        elif stale:
+            result.calls.append(
+                Call(
+                    server=write.server,
+                    tool=write.tool,
+                    access="write",
+                    status=write.status,
+                    call_id=write.call_id,
+                    line=write.line,
+                    arguments=write.arguments,
+                )
+            )
+    if stale:
+        result.usage.writes = max(result.usage.writes, len(record.writes))
+
+
+def load(connection: Connection, run: str) -> Record:
+    query = select(runs.c.body, runs.c.status, runs.c.applied_by).where(runs.c.id == run)
+    row = connection.execute(query).first()
+    if row is None:
+        raise Conflict(f"there is no run {run}")
+    record = unpack(row.body, Record)
+    record.result.status = row.status
+    record.applied_by = row.applied_by
+    record.writes = writes.load(connection, run) or record.writes
+    record.approvals = approvals.load(connection, run) or record.approvals
+    _show_writes(record)
+    return record
+
+
+def find(connection: Connection, run_id: str, tenant: str | None) -> tuple[Record | None, bool]:
+    """A tenant's record, and whether it is past its deadline."""
+    query = select(runs.c.id, (runs.c.deadline <= clock(connection)).label("overdue"))
+    query = query.where(runs.c.id == tag(run_id), runs.c.tenant == tag(tenant))
+    row = connection.execute(query).first()
+    return (None, False) if row is None else (load(connection, row.id), bool(row.overdue))
+
+
+def page(
+    connection: Connection,
+    wanted: Filter,
+    tenant: str | None,
+    policy: str | None,
+    subject: str | Anyone | None,
+) -> Listing:
+    query = select(runs.c.summary, runs.c.status, runs.c.writes).where(runs.c.tenant == tag(tenant))
+    if subject is not ANY:
+        query = query.where(runs.c.subject == tag(subject))
+    for column, value in (
+        (runs.c.policy, policy),
+        (runs.c.policy, wanted.policy),
+        (runs.c.subject, wanted.subject),
+        (runs.c.session, wanted.session),
+        (runs.c.status, wanted.status),
+        (runs.c.mode, wanted.mode),
+    ):
+        if value is not None:
+            query = query.where(column == tag(value))
+    if wanted.wrote is not None:
+        query = query.where(runs.c.writes > 0 if wanted.wrote else runs.c.writes == 0)
+    if wanted.since is not None:
+        query = query.where(runs.c.created_at >= to_millis(wanted.since))
+    if wanted.until is not None:
+        query = query.where(runs.c.created_at < to_millis(wanted.until))
+    if wanted.cursor:
+        query = query.where(runs.c.id < tag(wanted.cursor))
+    limit = min(max(wanted.limit, 1), MAX_PAGE)
+    rows = connection.execute(query.order_by(runs.c.id.desc()).limit(limit + 1)).all()
+    found = [
+        replace(unpack(row.summary, Summary), status=row.status, writes=row.writes)
+        for row in rows[:limit]
+    ]
+    return Listing(found, found[-1].id if len(rows) > limit else None)

@@ -1,0 +1,124 @@
+"""The tables as they are today. A change here needs a migration.
+
+Times are Unix milliseconds. Text from users is either JSON (`body`, `summary`) or a `formats.tag`.
+"""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    false,
+    text,
+)
+
+metadata = MetaData()
+
+runs = Table(
+    "toolcell_runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("subject", Text, nullable=False),
+    Column("policy", Text, nullable=False),
+    Column("session", Text, nullable=False),
+    Column("mode", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("writes", Integer, nullable=False),
+    # When the lease of a running run lapses, or a paused run expires. Null once it has ended.
+    Column("deadline", BigInteger),
+    Column("ended_at", BigInteger),
+    Column("holder", Text),
+    Column("cancelled", Boolean, nullable=False, server_default=false()),
+    Column("idempotency_key", Text),
+    Column("request_digest", Text),
+    Column("applied_by", Text),
+    # Last, so that SQLite reads the columns above without walking a long record.
+    Column("summary", Text, nullable=False),
+    Column("body", Text, nullable=False),
+    Index("toolcell_runs_tenant", "tenant", "id"),
+    Index("toolcell_runs_status", "tenant", "status", "id"),
+    Index("toolcell_runs_subject", "tenant", "subject", "id"),
+    Index("toolcell_runs_ended", "ended_at"),
+    Index(
+        "toolcell_runs_deadline",
+        "deadline",
+        sqlite_where=text("deadline IS NOT NULL"),
+        postgresql_where=text("deadline IS NOT NULL"),
+    ),
+    Index(
+        "toolcell_runs_key",
+        "tenant",
+        "idempotency_key",
+        unique=True,
+        sqlite_where=text("idempotency_key IS NOT NULL"),
+        postgresql_where=text("idempotency_key IS NOT NULL"),
+    ),
+)
+
+states = Table(
+    "toolcell_states",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("part", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+writes = Table(
+    "toolcell_writes",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("call_id", Text, primary_key=True),
+    Column("number", Integer, nullable=False),
+    Column("attempt", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("sent_at", BigInteger, nullable=False),
+    Column("settled_at", BigInteger),
+    Column("body", Text, nullable=False),
+)
+
+approvals = Table(
+    "toolcell_approvals",
+    metadata,
+    Column("run_id", Text, primary_key=True),
+    Column("call_id", Text, primary_key=True),
+    Column("number", Integer, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("body", Text, nullable=False),
+)
+
+quotas = Table(
+    "toolcell_quotas",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("used", BigInteger, nullable=False),
+)
+
+quota_uses = Table(
+    "toolcell_quota_uses",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("number", BigInteger, primary_key=True),
+    Column("used_at", BigInteger, nullable=False),
+    Column("expires_at", BigInteger, nullable=False),
+    Index("toolcell_quota_uses_expiry", "expires_at"),
+)
+
+notes = Table(
+    "toolcell_notes",
+    metadata,
+    Column("topic", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, primary_key=True),
+    Column("expires_at", BigInteger, nullable=False),
+    Column("value", LargeBinary, nullable=False),
+    Index("toolcell_notes_expiry", "expires_at"),
+)

@@ -1,0 +1,89 @@
+"""Background work that any replica may do: ending overdue runs, and retention."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from sqlalchemy import Connection, delete, select, tuple_
+
+from toolcell.store import lifecycle, notes, tables
+from toolcell.store.database import Database, clock, now
+from toolcell.store.errors import StoreError, Unavailable
+from toolcell.store.tables import runs
+
+_log = logging.getLogger("toolcell.store")
+
+# Small enough that a write never waits long behind a deletion.
+CHUNK = 500
+_PRUNE_EVERY = 60.0
+
+
+def _overdue(connection: Connection) -> Sequence[str]:
+    query = select(runs.c.id).where(runs.c.deadline <= clock(connection))
+    return connection.scalars(query).all()
+
+
+async def reap(database: Database) -> None:
+    """End the runs whose lease has lapsed or whose pause has expired."""
+    for run in await database.run("read", _overdue, lane="upkeep"):
+        try:
+            await database.run("durable", partial(lifecycle.reap, run_id=run), lane="upkeep")
+        except Unavailable:
+            raise
+        except StoreError as error:
+            _log.warning("run %s is overdue and cannot be ended: %s", run, error)
+
+
+def _prune_runs(connection: Connection, retention: float) -> int:
+    # Only a run that has ended has an `ended_at`.
+    cutoff = max(0, now(connection) - round(retention * 1000))
+    old = select(runs.c.id).where(runs.c.ended_at < cutoff).limit(CHUNK)
+    ids = connection.scalars(old.with_for_update(skip_locked=True)).all()
+    if ids:
+        for table in (tables.states, tables.writes, tables.approvals):
+            connection.execute(delete(table).where(table.c.run_id.in_(ids)))
+        connection.execute(delete(runs).where(runs.c.id.in_(ids)))
+    return len(ids)
+
+
+def _prune_expired(connection: Connection) -> int:
+    most = 0
+    for table in (tables.notes, tables.quota_uses):
+        old = select(*table.primary_key).where(table.c.expires_at < clock(connection))
+        old = old.limit(CHUNK).with_for_update(skip_locked=True)
+        gone = connection.execute(delete(table).where(tuple_(*table.primary_key).in_(old)))
+        most = max(most, gone.rowcount)
+    return most
+
+
+async def prune(database: Database, retention: float) -> None:
+    """Delete the runs that ended more than `retention` seconds ago, and whatever has expired."""
+    for work in (partial(_prune_runs, retention=retention), _prune_expired):
+        while await database.run("relaxed", work, lane="upkeep") == CHUNK:  # noqa: ASYNC110
+            # Other processes poll for SQLite's lock, and need a gap to find it free.
+            await asyncio.sleep(0.02)
+
+
+async def reap_forever(database: Database, lease: float) -> None:
+    while True:
+        await asyncio.sleep(min(1.0, lease / 4))
+        with contextlib.suppress(StoreError):
+            await reap(database)
+            if database.problem:
+                # A full disk still answers reads, so only a write shows that it has recovered.
+                await database.run("durable", _probe, lane="upkeep")
+
+
+def _probe(connection: Connection) -> None:
+    notes.add(connection, "probe", "", [bytes(16384) + str(time.time()).encode()], 0)
+
+
+async def prune_forever(database: Database, retention: float) -> None:
+    while True:
+        # It waits first, so a short command never applies its retention to a service's store.
+        await asyncio.sleep(min(_PRUNE_EVERY, max(retention, 0.1)))
+        with contextlib.suppress(StoreError):
+            await prune(database, retention)
