@@ -90,8 +90,10 @@ def counted():
 
 
 @shop.tool()
-async def echo(value: Any = None) -> types.CallToolResult:
+async def echo(ctx: Context, value: Any = None) -> types.CallToolResult:
     """Return {"value": value}."""
+    # The SDK has parsed a `value` that is a string of JSON, so take it as it arrived.
+    value = (ctx.request_context.params.get("arguments") or {}).get("value")
     return types.CallToolResult(content=[], structured_content={"value": value})
 
 
@@ -138,7 +140,7 @@ async def slow(seconds: float = 0.2, value: Any = None, until_running: int = 0) 
     With `until_running`, the wait ends as soon as the peak reaches that number.
     """
     with counted(), anyio.move_on_after(seconds):
-        while not 0 < until_running <= counts["peak"]:
+        while not 0 < until_running <= counts["peak"]:  # noqa: ASYNC110
             await anyio.sleep(0.005 if until_running else seconds)
     return {"value": value, "peak": counts["peak"]}
 

@@ -1,0 +1,173 @@
+"""HTTP requests to one server: credentials, connections, redirects, and what a status means."""
+
+import contextlib
+import ipaddress
+import os
+import urllib.request
+
+import aiohttp
+from multidict import CIMultiDict
+from yarl import URL
+
+from toolcell.limits import KIB, MIB
+from toolcell.policy import Server
+from toolcell.upstream.errors import Broken, NotSent, Unanswered, Unreachable, UpstreamError
+from toolcell.upstream.link import Headers
+from toolcell.upstream.masking import Masker
+from toolcell.upstream.oauth import Tokens
+
+CONNECT_TIMEOUT = 10
+SESSION_HEADER = "mcp-session-id"
+
+# Statuses that say the request was not acted on. Any other leaves room for doubt.
+_REFUSALS = frozenset(
+    {307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431}
+)
+_TRANSPORT_HEADERS = frozenset(
+    {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
+)
+
+
+class Rejected(NotSent):
+    """An HTTP status refused the request."""
+
+
+def _proxy_for(url: URL) -> str | None:
+    host = url.host or ""
+    with contextlib.suppress(ValueError):
+        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
+            return None
+    return (
+        None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
+    )
+
+
+def check_headers(headers: Headers) -> None:
+    """Raise NotSent for a header that is the transport's own, or a value unfit for one."""
+    for name, value in headers.items():
+        lower = name.lower()
+        if lower in _TRANSPORT_HEADERS or (lower.startswith("mcp-") and lower != SESSION_HEADER):
+            raise NotSent(f"cannot be sent a bound {name!r}: the transport sets that header")
+        if not (name + value).isprintable():
+            raise NotSent(f"was not called: the value for {name!r} cannot go in a header")
+
+
+def status_error(response: aiohttp.ClientResponse) -> UpstreamError:
+    """What an unwanted status says about the request."""
+    status = f"HTTP {response.status}"
+    if 300 <= response.status < 400:
+        status += ", a redirect; put the final URL in the policy"
+    elif response.status in (401, 403):
+        status += "; check the credentials in the policy"
+    if response.status in _REFUSALS:
+        return Rejected(f"refused the request with {status}")
+    return (Broken if response.status in (502, 503, 504) else Unanswered)(f"answered {status}")
+
+
+async def next_chunk(response: aiohttp.ClientResponse) -> bytes:
+    """What has arrived of a body, or nothing at its end. Raises Broken."""
+    try:
+        return await response.content.readany()
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError):
+        raise Broken("dropped the connection in the middle of a reply") from None
+
+
+async def short_body(response: aiohttp.ClientResponse) -> bytes:
+    """The start of a body that is at most an explanation."""
+    body = b""
+    with contextlib.suppress(Broken):
+        while chunk := await next_chunk(response):
+            body += chunk
+            if len(body) > 64 * KIB:
+                break
+    return body
+
+
+class Endpoint:
+    """The connection pools and credentials that all links to one server use."""
+
+    def __init__(self, server: Server, masker: Masker) -> None:
+        assert server.url
+        self.url = URL(server.url)
+        self._headers = CIMultiDict({"User-Agent": "toolcell"})
+        self._headers.update(server.headers)
+        self._tokens = Tokens(server.url, server.oauth, masker) if server.oauth else None
+        self._proxy = _proxy_for(self.url)
+        self._pooled = self._client(aiohttp.TCPConnector(limit=0))
+        # A server may close a kept connection just as it is reused. A read is then sent again,
+        # but a write would be left in doubt, so each write gets a connection of its own.
+        self._fresh = self._client(aiohttp.TCPConnector(limit=0, force_close=True))
+
+    @staticmethod
+    def _client(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=connector,
+            # A cookie would be state shared between tenants.
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(total=None, connect=CONNECT_TIMEOUT),
+            read_bufsize=MIB // 4,
+        )
+
+    def resolve(self, base: URL, reference: str) -> URL:
+        """A URL that the server named. Raises NotSent if credentials must not follow it."""
+        with contextlib.suppress(ValueError):
+            url = base.join(URL(reference))
+            if (url.scheme, url.host, url.port) == (self.url.scheme, self.url.host, self.url.port):
+                return url
+        raise NotSent("pointed to another origin, which is not followed")
+
+    async def send(
+        self,
+        method: str,
+        url: URL,
+        headers: Headers,
+        body: bytes | None = None,
+        *,
+        write: bool = False,
+    ) -> aiohttp.ClientResponse:
+        """Send a request and return once the response's headers are in. Raises UpstreamError."""
+        merged = self._headers.copy()
+        merged.update(headers)
+        if body is not None:
+            merged["Content-Type"] = "application/json"
+        client = self._fresh if write else self._pooled
+
+        async def attempt(authorization: str = "") -> aiohttp.ClientResponse:
+            if authorization:
+                merged["Authorization"] = authorization
+            try:
+                return await client.request(
+                    method, url, headers=merged, data=body, allow_redirects=False, proxy=self._proxy
+                )
+            except aiohttp.ClientSSLError as error:
+                raise Unreachable(f"cannot be reached over TLS: {error.__cause__}") from None
+            except aiohttp.ClientConnectorError as error:
+                number = error.errno or 0
+                reason = os.strerror(number) if number > 0 else error.strerror or "no connection"
+                raise Unreachable(f"cannot be reached: {reason}") from None
+            except aiohttp.ConnectionTimeoutError:
+                raise Unreachable(f"cannot be reached within {CONNECT_TIMEOUT}s") from None
+            except ValueError:
+                raise NotSent("was not called: its URL or a header is not valid HTTP") from None
+            except (aiohttp.ClientError, OSError):
+                raise Broken("dropped the connection before it answered") from None
+
+        if client.closed:
+            raise NotSent("was disconnected")
+        return await (self._tokens.send(attempt) if self._tokens else attempt())
+
+    async def find(
+        self, method: str, url: URL, headers: Headers, body: bytes | None = None
+    ) -> tuple[URL, aiohttp.ClientResponse]:
+        """Like `send`, for a link's first request: follow redirects, and say where they led."""
+        for _ in range(5):
+            response = await self.send(method, url, headers, body)
+            if response.status not in (307, 308) or "Location" not in response.headers:
+                return url, response
+            response.close()
+            url = self.resolve(url, response.headers["Location"])
+        raise NotSent("redirects too many times")
+
+    async def close(self) -> None:
+        await self._pooled.close()
+        await self._fresh.close()

@@ -1,0 +1,185 @@
+"""Cut a server's byte stream into messages, holding no more than a caller has allowed."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple
+
+from toolcell.limits import KIB, MIB
+from toolcell.upstream.errors import Broken, TooLarge, Unanswered, UpstreamError
+from toolcell.upstream.messages import ADDRESS, Address, decode, reply_id
+
+# Any message may be this long. Past it, a message must be a reply that somebody waits for.
+FREE_SIZE = 64 * KIB
+# How far a shared stream is read in search of the end of an oversize message.
+MAX_SKIPPED = 256 * MIB
+
+_EDGE = 128
+
+
+class _Waiter(NamedTuple):
+    future: asyncio.Future[bytes | UpstreamError]
+    cap: int
+
+
+class Inbox:
+    """Collects the messages of one stream, and hands each reply to the request that awaits it.
+
+    On a `shared` stream an oversize reply is skipped, so that it fails only its own request.
+    `add` and `end` raise UpstreamError once the stream is of no more use.
+    """
+
+    def __init__(self, on_message: Callable[[Address], None], *, shared: bool) -> None:
+        self._on_message = on_message
+        self._shared = shared
+        self._waiters: dict[int, _Waiter] = {}
+        self.discard()
+
+    def discard(self) -> None:
+        """Drop what has arrived of the current message."""
+        self._held = bytearray()
+        self._size = 0
+        self._cap = FREE_SIZE
+        self._tail: bytes | None = None
+
+    def expect(self, request: int, cap: int) -> asyncio.Future[bytes | UpstreamError]:
+        """A future for this request's reply, or for the reason that there is none."""
+        future: asyncio.Future[bytes | UpstreamError] = asyncio.get_running_loop().create_future()
+        self._waiters[request] = _Waiter(future, cap)
+        return future
+
+    def forget(self, request: int) -> None:
+        self._waiters.pop(request, None)
+
+    def fail(self, reason: str) -> None:
+        """Tell every waiting request that the stream has gone."""
+        for request in list(self._waiters):
+            self._settle(request, Broken(reason))
+
+    def _settle(self, request: int | None, outcome: bytes | UpstreamError) -> None:
+        waiter = None if request is None else self._waiters.pop(request, None)
+        if waiter and not waiter.future.done():
+            waiter.future.set_result(outcome)
+
+    def _allowance(self) -> int:
+        request = reply_id(bytes(self._held[:_EDGE]))
+        caps = (waiter.cap for key, waiter in self._waiters.items() if request in (None, key))
+        return max(caps, default=0)
+
+    def add(self, piece: bytes) -> None:
+        """Take the next bytes of the current message."""
+        self._size += len(piece)
+        if self._tail is not None:
+            self._tail = (self._tail + piece[-_EDGE:])[-_EDGE:]
+            if self._size > self._cap + MAX_SKIPPED:
+                raise Broken("sent a message with no end")
+            return
+        self._held += piece
+        if self._size > self._cap:
+            self._cap = max(self._cap, self._allowance())
+        if self._size > self._cap:
+            if not self._shared:
+                raise TooLarge("sent too large a reply")
+            self._tail = bytes(self._held[-_EDGE:])
+            self._held = self._held[:_EDGE]
+            self._settle(reply_id(bytes(self._held)), TooLarge("sent too large a reply"))
+
+    def end(self) -> None:
+        """The current message is complete."""
+        if not self._size:
+            return
+        frame, tail = bytes(self._held), self._tail
+        self.discard()
+        if (request := reply_id(frame[:_EDGE])) is not None:
+            # The caller parses it, so a large reply is scanned once, and off the event loop.
+            self._settle(request, frame if tail is None else TooLarge("sent too large a reply"))
+        elif tail is None:
+            self._route(frame)
+        elif b'"method"' not in frame and frame.lstrip().startswith(b"{"):
+            if (request := reply_id(b"", tail)) is None and self._waiters:
+                raise Broken("sent too large a message, and it named no request")
+            self._settle(request, TooLarge("sent too large a reply"))
+
+    def _route(self, frame: bytes) -> None:
+        try:
+            address = decode(frame, ADDRESS)
+        except Unanswered as error:
+            # With no id it is most likely a stray print on standard output.
+            self._settle(reply_id(b"", frame[-_EDGE:]), error)
+            return
+        if address.method is not None:
+            self._on_message(address)
+        elif isinstance(address.id, int):
+            self._settle(address.id, frame)
+        elif address.id is None and not self._shared:
+            self._settle(next(iter(self._waiters), None), frame)
+        else:
+            self._settle(
+                next((key for key in self._waiters if str(key) == address.id), None), frame
+            )
+
+
+def feed_lines(chunk: bytes, add: Callable[[bytes], None], end: Callable[[], None]) -> None:
+    """Pass on each piece of a line, and each line's end."""
+    start = 0
+    while (stop := chunk.find(b"\n", start)) >= 0:
+        add(chunk[start:stop])
+        end()
+        start = stop + 1
+    if start < len(chunk):
+        add(chunk[start:])
+
+
+class Events:
+    """A server-sent event stream, whose data goes to an inbox as it arrives.
+
+    SSE libraries hold a whole event as text before they yield it, under one cap for all. Here
+    each reply has a cap of its own, and one that is too large must not end the stream.
+    """
+
+    def __init__(self, inbox: Inbox, on_endpoint: Callable[[str], None] | None = None) -> None:
+        self.last_id: str | None = None
+        self.retry = 1.0
+        self._inbox = inbox
+        self._on_endpoint = on_endpoint
+        self._line = b""
+        self._event = b""
+        self._in_data = False
+        self._after_return = False
+
+    def feed(self, chunk: bytes) -> None:
+        if self._after_return:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_return = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        feed_lines(chunk, self._add, self._end_line)
+
+    def _add(self, piece: bytes) -> None:
+        if self._in_data:
+            self._inbox.add(piece)
+            return
+        line = (self._line + piece).removeprefix(b"\xef\xbb\xbf")
+        if line.startswith(b"data:") and self._event in (b"", b"message"):
+            self._in_data = True
+            self._inbox.add(line[5:])
+        else:
+            self._line = line[: 8 * KIB]
+
+    def _end_line(self) -> None:
+        line, self._line = self._line, b""
+        name, _, value = line.partition(b":")
+        value = value.strip()
+        if self._in_data:
+            self._in_data = False
+            self._inbox.add(b"\n")
+        elif not line:
+            self._event = b""
+            self._inbox.end()
+        elif name == b"event":
+            self._event = value
+        elif name == b"id" and value.isascii() and value.decode().isprintable():
+            self.last_id = value.decode() or None
+        elif name == b"retry" and value.isdigit():
+            self.retry = min(max(int(value[:9]) / 1000, 0.05), 30)
+        elif name == b"data" and self._event == b"endpoint" and self._on_endpoint:
+            self._on_endpoint(value.decode("utf-8", "replace"))

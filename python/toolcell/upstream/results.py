@@ -1,0 +1,136 @@
+"""Turn a tool's reply into the JSON that a script sees, without building its values."""
+
+import re
+
+import msgspec
+from msgspec import Raw, Struct
+
+from toolcell.upstream.errors import Unanswered
+from toolcell.upstream.masking import Masker
+from toolcell.upstream.messages import Response, decode, result_of
+
+MAX_ERROR = 4000
+
+_NULL = b"null"
+_CONTAINER = re.compile(r"\ufeff?[ \t\r\n]*(?=[\[{])")
+
+
+class Reply(Struct, frozen=True):
+    """A server's answer: a value as JSON, or the tool's own error."""
+
+    value: bytes
+    error: str | None = None
+
+
+class _Resource(Struct, rename="camel", gc=False):
+    mime_type: str | None = None
+    uri: str | None = None
+    text: str | None = None
+    blob: str | None = None
+
+
+class _Block(Struct, rename="camel", gc=False):
+    type: str
+    mime_type: str | None = None
+    uri: str | None = None
+    # Left as it came, since beside structured content it is a copy that nobody reads.
+    text: Raw = Raw(_NULL)
+    data: Raw = Raw(_NULL)
+    resource: _Resource | None = None
+
+
+class _Result(Struct, rename="camel"):
+    content: list[_Block] | None = None
+    structured_content: Raw = Raw(_NULL)
+    is_error: bool | None = None
+    result_type: str | None = None
+
+
+class _Wrapper(Struct, forbid_unknown_fields=True):
+    result: Raw
+
+
+_RESPONSE = msgspec.json.Decoder(Response[_Result])
+_WRAPPER = msgspec.json.Decoder(_Wrapper)
+_RAW = msgspec.json.Decoder(Raw)
+_STRING = msgspec.json.Decoder(str)
+
+
+def _first(value: Raw) -> bytes:
+    return bytes(memoryview(value)[:1])
+
+
+def _held_json(text: str) -> bytes | None:
+    if opening := _CONTAINER.match(text):
+        try:
+            return bytes(decode(text[opening.end() :].encode("utf-8", "replace"), _RAW))
+        except Unanswered:
+            pass
+    return None
+
+
+def decode_text(text: str) -> bytes:
+    """JSON for a tool's text: the object or array that it holds, or else the string itself."""
+    return _held_json(text) or msgspec.json.encode(text.encode("utf-8", "replace").decode())
+
+
+def _plain(value: Raw, parse: bool) -> bytes:
+    held = _held_json(_STRING.decode(value)) if parse and _first(value) == b'"' else None
+    return held or bytes(value)
+
+
+def _unwrap(value: Raw) -> Raw:
+    try:
+        return _WRAPPER.decode(value).result
+    except msgspec.ValidationError:
+        return value
+
+
+def _describe(block: _Block) -> dict[str, object]:
+    fields: dict[str, object]
+    if resource := block.resource:
+        mime_type = resource.mime_type
+        fields = {"text": resource.text, "data": resource.blob, "uri": resource.uri}
+    else:
+        mime_type = "text/plain" if block.type == "text" else block.mime_type
+        fields = {"text": block.text, "data": block.data, "uri": block.uri}
+    present = {key: value for key, value in fields.items() if value not in (None, Raw(_NULL))}
+    return {"type": block.type, "mime_type": mime_type, **present}
+
+
+def _value(result: _Result, wrapped: bool, parse: bool) -> bytes:
+    if _first(structured := result.structured_content) != b"n":
+        return _plain(_unwrap(structured) if wrapped else structured, parse)
+    if not (blocks := result.content):
+        return _NULL
+    if any(block.type != "text" for block in blocks):
+        return msgspec.json.encode([_describe(block) for block in blocks])
+    values = [_plain(block.text, parse) for block in blocks]
+    return values[0] if len(values) == 1 else b"[%b]" % b",".join(values)
+
+
+def _complaint(result: _Result) -> str:
+    blocks = result.content or ()
+    text = "\n".join(_STRING.decode(block.text) for block in blocks if _first(block.text) == b'"')
+    if text or _first(result.structured_content) == b"n":
+        return text
+    return bytes(result.structured_content).decode()
+
+
+def read_reply(frame: bytes, *, wrapped: bool, parse: bool, masker: Masker) -> Reply:
+    """Decode the reply to a `tools/call`. Raises Unanswered if it is malformed.
+
+    `wrapped` says that the tool's output schema is an SDK's `{"result": ...}` wrapper, and
+    `parse` that text which holds JSON stands for that JSON.
+    """
+    response = decode(frame, _RESPONSE)
+    if response.error:
+        error = response.error.message
+    elif (result := result_of(response)).is_error:
+        error = _complaint(result)
+    elif result.result_type not in (None, "complete"):
+        error = "the tool asked for more input or a later visit, which a script cannot give"
+    else:
+        return Reply(masker.json(_value(result, wrapped, parse)))
+    error = masker.text(error) or "the tool failed and gave no reason"
+    return Reply(_NULL, error if len(error) <= MAX_ERROR else error[:MAX_ERROR] + "…")

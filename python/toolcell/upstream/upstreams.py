@@ -1,0 +1,124 @@
+"""All the servers of one policy."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from toolcell.contract import ToolSpec
+from toolcell.policy import Policy
+from toolcell.upstream.errors import NotSent
+from toolcell.upstream.masking import Masker
+from toolcell.upstream.results import Reply
+
+if TYPE_CHECKING:
+    from toolcell.upstream.upstream import Upstream
+
+START_WAIT = 20.0
+
+
+class Upstreams:
+    """Long-lived connections to a policy's servers.
+
+    Each server's tools are listed every `relist` seconds and on its notice. `listings` holds the
+    last known ones, and `on_change` is called after they have changed.
+    """
+
+    def __init__(
+        self, policy: Policy, *, relist: float = 10, on_change: Callable[[], None] | None = None
+    ) -> None:
+        self.listings: Mapping[str, tuple[ToolSpec, ...]] = {}
+        self._policy = policy
+        self._relist = relist
+        self._on_change = on_change
+        self._servers: dict[str, Upstream] = {}
+
+    @property
+    def down(self) -> Mapping[str, str]:
+        """What is wrong with each server that is not working."""
+        return {name: server.down for name, server in self._servers.items() if server.down}
+
+    async def start(self) -> None:
+        """Connect to all servers, and wait a bounded time for them. One that is down is retried."""
+        if self._servers or not self._policy.servers:
+            return
+        # The MCP SDK takes most of a second to import.
+        from toolcell.upstream.upstream import Upstream
+
+        self._servers = {
+            name: Upstream(server, Masker(self._policy.secrets), self._relist, self._changed)
+            for name, server in self._policy.servers.items()
+        }
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(START_WAIT):
+                for server in self._servers.values():
+                    await server.tried.wait()
+
+    async def close(self) -> None:
+        """End all sessions, and stop the servers that were started here."""
+        servers, self._servers = self._servers, {}
+        await asyncio.gather(*(server.close() for server in servers.values()))
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self.start()
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await self.close()
+
+    def _changed(self) -> None:
+        self.listings = {
+            name: tuple(server.listing.tools.values())
+            for name, server in self._servers.items()
+            if server.listing
+        }
+        if self._on_change:
+            # Scheduled, so that a fault in the callback cannot cost the connection.
+            asyncio.get_running_loop().call_soon(self._on_change)
+
+    def _server(self, name: str) -> "Upstream":
+        if name not in self._servers:
+            raise NotSent(f"server {name!r} is not connected")
+        return self._servers[name]
+
+    async def connect(self, server: str, *, tenant: str | None = None) -> None:
+        """Return once the server is listed, and a call can be sent to it. Raises NotSent."""
+        await self._server(server).connect(tenant)
+
+    async def call(
+        self,
+        server: str,
+        tool: str,
+        arguments: Mapping[str, Any],
+        *,
+        write: bool,
+        headers: Mapping[str, str] = {},
+        meta: Mapping[str, Any] = {},
+        tenant: str | None = None,
+        results: str = "auto",
+        max_bytes: int,
+    ) -> Reply:
+        """Call a tool. There is no timeout: cancel the call, and the server is told.
+
+        A read is sent once more if its connection breaks. A write never is.
+
+        Raises:
+            NotSent: The tool certainly did not run.
+            Unanswered: It may have.
+            TooLarge: It ran, and its result is over `max_bytes`.
+        """
+        params: dict[str, Any] = {"name": tool, "arguments": dict(arguments)}
+        if meta:
+            params["_meta"] = dict(meta)
+        return await self._server(server).call(
+            params,
+            write=write,
+            headers=headers,
+            tenant=tenant,
+            parse=results != "text",
+            max_bytes=max_bytes,
+        )
