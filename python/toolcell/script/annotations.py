@@ -105,9 +105,8 @@ def literal(node: Node, data: bytes, depth: int = 0) -> Any:
             text = "".join(text_of(node, data).split())
             if (inner[0] if inner else node).type == "integer":
                 return int(text, 0)
-            if inner[:1] == [] or inner[0].type == "float":
-                if math.isfinite(number := float(text)):
-                    return number
+            if (inner[0] if inner else node).type == "float" and math.isfinite(float(text)):
+                return float(text)
         if kind == "string":
             return _string(inner, data)
         if kind == "concatenated_string":
@@ -117,7 +116,7 @@ def literal(node: Node, data: bytes, depth: int = 0) -> Any:
         if kind == "dictionary" and all(pair.type == "pair" for pair in inner):
             pairs = [[literal(part, data, depth) for part in parts(pair)] for pair in inner]
             if all(isinstance(key, str) for key, _ in pairs):
-                return {key: value for key, value in pairs}
+                return dict(map(tuple, pairs))
     except ValueError:
         pass
     raise Unreadable(node, f"`{_shown(node, data)}` must be a literal that JSON can hold")

@@ -51,6 +51,7 @@ _WAITERS = {
     "asyncio.wait": Shape.LIST,
     "asyncio.as_completed": Shape.LIST,
 }
+_ADDS = {"add": Shape.ONE, "append": Shape.ONE, "extend": Shape.LIST}
 _WAITED_KEYWORDS = frozenset({"arg", "coro", "coro_or_future", "fs", "fut"})
 _NAMESPACES = frozenset({"actions", "mcp", "skills", "toolcell"})
 _REFLECTION = frozenset({"eval", "exec", "globals", "locals", "vars", "f_locals", "__main__"})
@@ -147,7 +148,7 @@ class Flow:
                 if end is End.READ:
                     return False
                 if end is End.AWAITED:
-                    awaited |= use.start_byte > first.name.start_byte
+                    awaited |= store != first or use.start_byte > first.name.start_byte
                 elif isinstance(end, list):
                     waiting += [other for other in end if other not in seen]
                     seen.update(end)
@@ -171,8 +172,9 @@ class Flow:
             if not any(self._scopes[target.id] == scope for target in targets):
                 return None
             return uses if all(map(self._is_fresh, targets)) else None
-        replaced = at + 1 < end and self._is_replaced(every[at + 1])
-        return None if replaced else uses
+        if self.parents[store.name.id].type == "for_in_clause":
+            return uses
+        return None if self._is_replaced(every[at + 1 : min(at + 3, end)]) else uses
 
     def _is_target(self, name: Node) -> bool:
         parent = self.parents[name.id]
@@ -180,12 +182,13 @@ class Flow:
             return parent.child_by_field_name("left") == name
         return parent.type in _UNPACKING
 
-    def _is_replaced(self, name: Node) -> bool:
-        """Whether this use assigns a value that does not build on the variable's present one."""
-        if not self._is_target(name):
+    def _is_replaced(self, later: list[Node]) -> bool:
+        """Whether the next use assigns a value that does not build on the present one."""
+        if not later or not self._is_target(later[0]):
             return False
-        value = self.parents[name.id].child_by_field_name("right")
-        return value is None or value.type != "binary_operator"
+        statement = self.parents[later[0].id]
+        builds_on = len(later) > 1 and later[1].start_byte < statement.end_byte
+        return not (builds_on and statement.type == "assignment")
 
     def _is_fresh(self, target: Node) -> bool:
         assignment = self.parents[target.id]
@@ -242,7 +245,7 @@ class Flow:
             return self._iterated(parent, shape)
         if kind == "attribute" and above.type == "call":
             method = text_of(parent.named_children[-1], self._data)
-            if method in ("add", "append", "clear", "extend", "keys"):
+            if method in _ADDS or method in ("clear", "keys"):
                 return End.UNSEEN
             if shape is Shape.DICT and method in ("items", "values"):
                 return above, Shape.ITEMS if method == "items" else Shape.LIST
@@ -294,11 +297,9 @@ class Flow:
             return End.UNSEEN
         if shape is Shape.LIST and name in ("list", "tuple"):
             return call, shape
-        if callee.type == "attribute":
-            receiver, *_, method = callee.named_children
-            adds = {"add": Shape.ONE, "append": Shape.ONE, "extend": Shape.LIST}
-            if adds.get(text_of(method, self._data)) is shape:
-                return _into(receiver, Shape.LIST, mutates=True)
+        path = self._outline.path(callee) or []
+        if len(path) == 2 and _ADDS.get(path[1]) is shape:
+            return _into(callee.named_children[0], Shape.LIST, mutates=True)
         return End.READ
 
     def _assigned(self, assignment: Node, shape: Shape) -> Step:

@@ -10,13 +10,11 @@ _NEEDS = {
     module: need
     for need, modules in {
         "processes": "subprocess _posixsubprocess multiprocessing _multiprocessing pty pexpect "
-        "webbrowser asyncio.subprocess concurrent.futures.process "
-        "concurrent.futures.ProcessPoolExecutor",
+        "webbrowser asyncio.subprocess",
         "network": "socket _socket socketserver ssl _ssl requests httpx aiohttp urllib3 websockets "
         "paramiko urllib.request http.client http.server xmlrpc.client xmlrpc.server ftplib "
         "imaplib poplib smtplib telnetlib",
-        "threads": "_thread threading.Thread threading.Timer concurrent.futures.thread "
-        "concurrent.futures.ThreadPoolExecutor",
+        "threads": "threading _thread concurrent.futures",
         "native code": "ctypes _ctypes cffi",
     }.items()
     for module in modules.split()
@@ -46,8 +44,7 @@ def check_imports(script: Script, allowed: Sequence[str] | None) -> Error | None
 
 
 def _modules(item: Import) -> list[str]:
-    module = item.module[: _MAX_SHOWN * 2]
-    return [f"{module}.{name}" for name in item.names] or [module]
+    return [f"{item.module}.{name}" for name in item.names] or [item.module]
 
 
 def _packages(module: str) -> list[str]:

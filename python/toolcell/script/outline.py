@@ -15,6 +15,8 @@ DEFINED = "def"
 _IMPORTED = ":"
 _MAX_ALIASES = 4
 _MAX_PATH = 6
+MAX_NAME = 512
+"""Of a dotted name. An alias would otherwise repeat a huge one at each of its uses."""
 _PATTERNS = frozenset(
     {
         "as_pattern_target",
@@ -84,6 +86,8 @@ class Outline:
 
     def path(self, node: Node) -> list[str] | None:
         """`["a", "b", "c"]` for `a.b.c`, as written."""
+        if node.end_byte - node.start_byte > MAX_NAME:
+            return None
         names: list[str] = []
         while node.type == "attribute" and len(names) < _MAX_PATH:
             children = node.named_children
@@ -168,7 +172,7 @@ class Outline:
                 self._bind_targets(child.named_children[0])
 
     def _dotted(self, node: Node) -> str:
-        return "".join(text_of(node, self.data).replace("\\", "").split())
+        return "".join(text_of(node, self.data).replace("\\", "").split())[:MAX_NAME]
 
     def _names(self, node: Node) -> list[tuple[str, str | None]]:
         names: list[tuple[str, str | None]] = []
