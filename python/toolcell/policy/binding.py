@@ -50,14 +50,14 @@ def session_value(grant: Grant, session: str | None) -> str | None:
     return _DERIVED + hash_json([grant.tenant, session])[:40]
 
 
-def _parameters(spec: ToolSpec) -> Collection[str]:
+def parameters_of(spec: ToolSpec) -> Collection[str]:
     properties = spec.input_schema.get("properties")
     return properties if isinstance(properties, dict) else ()
 
 
 def _lacking(rule: Rule, spec: ToolSpec) -> str | None:
     for name in () if rule.unbound else rule.bind_arguments:
-        if name not in _parameters(spec):
+        if name not in parameters_of(spec):
             return f"it has no parameter {quoted(name)} to bind, and is not listed in unbound"
     return None
 
@@ -103,7 +103,7 @@ def bind(
     if lacking := _lacking(rule, spec):
         raise Denied(f"the tool is withheld: {lacking}")
     final = dict(arguments)
-    parameters = _parameters(spec)
+    parameters = parameters_of(spec)
     for name, source in rule.bind_arguments.items():
         label = f"bind_arguments.{name}"
         if name in arguments or lookalike(name, (a for a in arguments if a not in parameters)):

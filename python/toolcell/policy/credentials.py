@@ -27,18 +27,25 @@ _HARMLESS = re.compile(
 )
 _SETTINGS = frozenset({"disabled", "required", "optional", "password"})
 
-_PATH = re.compile(r"/|~/|\.\.?/|[A-Za-z]:[\\/]")
+_PLACE = re.compile(r"\w+://|/[\w. -]+(/|\.\w+$)|~/|\.\.?/|[A-Za-z]:[\\/]")
+_BASE64 = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*[0-9])[A-Za-z0-9+/=]{20,}")
+_SWITCH = re.compile(r"(?i)true|false|none|null|0|1")
+_REFERENCE = re.compile(r"\$\{[^${}]+\}")
 _ISSUED = re.compile(
     r"(?<![\w-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|ntn_|hf_"
-    r"|AIza|eyJ)[\w.-]{16,}"
+    r"|AIza|eyJ)(?=[\w.-]{0,64}[0-9A-Z])[\w.-]{16,}"
 )
-_SCHEME = re.compile(r"(?i)(bearer|basic|token|apikey|api-key|bot) +(\S+)")
+_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|apikey|api-key|bot) +(\S+)")
 _USERINFO = re.compile(r"://([^/\s:@]*)(?::([^/\s]*))?@")
 _URL_PATH = re.compile(r"https?://[^/\s]+(/[^\s?#]*)")
-_ASSIGNMENT = re.compile(
-    r"""(?<![\w-])(?=([\w-]{1,64})(?:=|["']?: +|["']:)["']?"""
-    r"""((?:(?i:bearer|basic|token) )?[^\s&;"']{1,4096}))"""
+_PAIR = re.compile(r"([\w-]{1,64})(?:=|: *)(\S.*)", re.DOTALL)
+# A pair inside a longer text: a query, a connection string, JSON or a shell command.
+_INNER_PAIR = re.compile(
+    r"""(?<![\w-])(?=(--[\w-]{1,64}(?= )|[\w-]{1,64}(?! ))(?:=| |["']?: +|["']:)"""
+    r"""(?:"([^"]{1,4096})"|'([^']{1,4096})'|((?:(?i:bearer|basic) )?[^\s&;"']{1,4096})))"""
 )
+
+Span = tuple[int, int]
 
 
 def _words(name: str) -> list[str]:
@@ -78,42 +85,64 @@ def _looks_random(value: str) -> bool:
     )
 
 
-def _is_place(value: str) -> bool:
-    # Base64 may start with a slash too.
-    base64_like = re.fullmatch(r"[A-Za-z0-9+/=]{20,}", value) and _looks_random(value)
-    return "://" in value or bool(_PATH.match(value) and not base64_like)
-
-
-def _whole(name: str, value: str) -> Iterator[str]:
+def _whole(name: str, value: str, start: int) -> Iterator[Span]:
+    """The credential, if `value` as a whole is one. `start` is where it stands in its setting."""
+    start += len(value) - len(value.lstrip())
+    value = value.strip()
     if scheme := _SCHEME.fullmatch(value):
-        yield scheme[2]
-    elif _is_place(value) or value.lower() in ("true", "false", "none", "null", "0", "1"):
+        if is_secret_setting(name) or value.lower().startswith("bearer"):
+            yield start + scheme.start(1), start + len(value)
         return
-    elif is_secret_setting(name):
-        yield value
-    elif (words := _words(name)) and not _HARMLESS.fullmatch(words[-1]) and _looks_random(value):
-        yield value
+    # Base64 may start with a slash too.
+    if _SWITCH.fullmatch(value) or (_PLACE.match(value) and not _BASE64.fullmatch(value)):
+        return
+    words = _words(name)
+    telling = bool(words) and not _HARMLESS.fullmatch(words[-1])
+    if is_secret_setting(name) or (telling and _looks_random(value)):
+        yield start, start + len(value)
 
 
-def find_credentials(name: str, value: str) -> list[str]:
-    """The parts of a setting's value that are credentials, as they are spelled in it."""
-    found = [*_whole(name, value.strip()), *_ISSUED.findall(value)]
-    for user, password in _USERINFO.findall(value):
-        found.append(password or (user if _looks_random(user) else ""))
-    for path in _URL_PATH.findall(value):
-        found += [part for part in path.split("/") if _looks_random(part)]
-    for inner_name, inner in _ASSIGNMENT.findall(value):
-        if is_secret_setting(inner_name):
-            found += _whole(inner_name, inner)
-    return [each for each in dict.fromkeys(found) if each and "${" not in each]
+def _candidates(name: str, value: str) -> Iterator[Span]:
+    yield from _whole(name, value, 0)
+    yield from (match.span() for match in _ISSUED.finditer(value))
+    for login in _USERINFO.finditer(value):
+        if login[2] or _looks_random(login[1]):
+            yield login.span(2 if login[2] else 1)
+    for path in _URL_PATH.finditer(value):
+        for part in re.compile("[^/]+").finditer(value, *path.span(1)):
+            if _looks_random(part[0]):
+                yield part.span()
+    if pair := _PAIR.fullmatch(value):
+        yield from _whole(pair[1], pair[2], pair.start(2))
+    for pair in _INNER_PAIR.finditer(value):
+        group = pair.lastindex or 0
+        if is_secret_setting(pair[1]):
+            yield from _whole(pair[1], pair[group], pair.start(group))
 
 
-def named_arguments(command: Sequence[str]) -> list[tuple[str, str]]:
-    """Each word of a command, with the option before it as its name."""
-    return [
-        (before if re.fullmatch(r"--?[\w-]+", before) and not word.startswith("-") else "", word)
-        for before, word in zip(["", *command], command, strict=False)
-    ]
+def credential_spans(name: str, value: str) -> list[Span]:
+    """Where the credentials stand in a setting's value: in order, and apart from each other."""
+    spans: list[Span] = []
+    for start, end in sorted(_candidates(name, value)):
+        if start == end or _REFERENCE.search(value, start, end):
+            continue
+        if spans and start < spans[-1][1]:
+            spans[-1] = (spans[-1][0], max(end, spans[-1][1]))
+        else:
+            spans.append((start, end))
+    return spans
+
+
+def find_credentials(name: str, value: str) -> set[str]:
+    """The credentials in a setting's value, with any that stands inside another."""
+    found = {value[start:end] for start, end in _candidates(name, value)}
+    return {each for each in found if each and not _REFERENCE.search(each)}
+
+
+def option_before(command: Sequence[str], index: int) -> str:
+    """The option of which a command's word is the value, or nothing."""
+    before = command[index - 1] if index and not command[index].startswith("--") else ""
+    return before if re.fullmatch(r"--?[\w-]+", before) and before != "-y" else ""
 
 
 def spellings(credential: str) -> set[str]:

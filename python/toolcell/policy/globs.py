@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 _TOKEN = re.compile(r"\[!?+\]?+[^\]]*\]|.", re.DOTALL)
+_FILLER = "…"
 
 
 def matches_any(name: str, globs: Iterable[str]) -> bool:
@@ -27,30 +28,40 @@ def matches_call(glob: str, server: str, tool: str) -> bool:
     return fnmatchcase(server, servers) and fnmatchcase(tool, tools)
 
 
-def _share_a_character(first: str, second: str) -> bool:
-    candidates = first + second + string.printable
-    return any(fnmatchcase(each, first) and fnmatchcase(each, second) for each in candidates)
+def _shared_character(first: str, second: str) -> str | None:
+    candidates = _FILLER + first + second + string.printable
+    return next((c for c in candidates if fnmatchcase(c, first) and fnmatchcase(c, second)), None)
+
+
+def example(first: str, second: str) -> str | None:
+    """A name that matches both globs, and as few others as may be; None if there is none."""
+    for name, glob in ((first, second), (second, first)):
+        if is_literal(name):
+            return name if fnmatchcase(name, glob) else None
+    left, right = [*_TOKEN.findall(first), ""], [*_TOKEN.findall(second), ""]
+    names = {(0, 0): ""}
+    waiting = [(0, 0)]
+    while waiting:
+        i, j = here = waiting.pop()
+        a, b = left[i], right[j]
+        if not a and not b:
+            return names[here]
+        steps: dict[tuple[int, int], str | None] = {}
+        if a == b == "*":
+            steps = {(i + 1, j): _FILLER, (i, j + 1): _FILLER}
+        elif a == "*":
+            steps = {(i + 1, j): "", (i, j + 1): _shared_character(a, b)}
+        elif b == "*":
+            steps = {(i, j + 1): "", (i + 1, j): _shared_character(a, b)}
+        elif a and b:
+            steps = {(i + 1, j + 1): _shared_character(a, b)}
+        for step, more in steps.items():
+            if more is not None and step not in names:
+                names[step] = names[here] + more
+                waiting.append(step)
+    return None
 
 
 def overlap(first: str, second: str) -> bool:
     """Whether some name matches both globs."""
-    if is_literal(first):
-        return fnmatchcase(first, second)
-    if is_literal(second):
-        return fnmatchcase(second, first)
-    left, right = [*_TOKEN.findall(first), ""], [*_TOKEN.findall(second), ""]
-    seen = {(0, 0)}
-    waiting = [(0, 0)]
-    while waiting:
-        i, j = waiting.pop()
-        a, b = left[i], right[j]
-        if not a and not b:
-            return True
-        if "*" in (a, b):
-            # A star either ends here or swallows the other side's next token.
-            steps = {(i + bool(a), j), (i, j + bool(b))}
-        else:
-            steps = {(i + 1, j + 1)} if a and b and _share_a_character(a, b) else set()
-        waiting += steps - seen
-        seen |= steps
-    return False
+    return example(first, second) is not None

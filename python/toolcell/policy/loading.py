@@ -19,7 +19,7 @@ from toolcell.policy.model import CLIENT, Policy
 from toolcell.policy.pins import Pins, hash_json, lock_path, read_pins
 from toolcell.policy.reading import keys_of, parse_toml, read_table, read_text
 from toolcell.policy.rules import ToolRules
-from toolcell.policy.servers import build_server, credentials_in, without
+from toolcell.policy.servers import build_server, without_credentials
 
 Env = Mapping[str, str]
 
@@ -132,7 +132,7 @@ def build_policy(
 
 
 def _digest(document: Document, pins: Pins | None) -> str:
-    servers = {name: without(each, credentials_in(each)) for name, each in document.servers.items()}
+    servers = {name: without_credentials(each) for name, each in document.servers.items()}
     public = msgspec.structs.replace(document, servers=servers, tests=())
     return "sha256:" + hash_json([msgspec.to_builtins(public), pins])
 

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from msgspec import field
+
 from toolcell.contract import ToolSpec
 from toolcell.policy.document import Table
 from toolcell.policy.errors import Mistake, in_file
@@ -20,7 +22,7 @@ Pins = dict[str, dict[str, str]]
 
 class _LockFile(Table, frozen=True):
     version: int
-    servers: Pins = {}
+    servers: Pins = field(default_factory=dict)
 
 
 def hash_json(value: Any) -> str:
@@ -30,7 +32,7 @@ def hash_json(value: Any) -> str:
 
 
 def fingerprint(spec: ToolSpec) -> str | None:
-    """The hash of all that a model or a script learns of a tool; None if it is nested too deeply."""
+    """The hash of all that a model or a script learns of a tool; None if it nests too deeply."""
     properties = spec.input_schema.get("properties")
     definition = {
         "name": spec.name,

@@ -17,7 +17,7 @@ from toolcell.policy.globs import matches_any, overlap
 
 Approval = bool | Literal["user"]
 
-_SOURCES = ("session", "tenant", "subject", "idempotency_key")
+SOURCES = ("session", "tenant", "subject", "idempotency_key")
 _PERIODS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 7 * 86400}
 _QUOTA = re.compile(r"\s*([0-9]{1,9})\s*/\s*(\S.*?)\s*")
 _STRICTNESS: tuple[Approval, ...] = (False, "user", True)
@@ -62,9 +62,9 @@ class _Clause(Struct, frozen=True):
 
 def check_sources(bindings: Mapping[str, str], key: Key) -> None:
     for name, source in bindings.items():
-        if source not in _SOURCES and not re.fullmatch(r"claims\.\S+", source):
-            hint = suggest(source, [*_SOURCES, "claims.NAME"])
-            raise Mistake((*key, name), f"expected {', '.join(_SOURCES)} or claims.NAME{hint}")
+        if source not in SOURCES and not re.fullmatch(r"claims\.\S+", source):
+            hint = suggest(source, [*SOURCES, "claims.NAME"])
+            raise Mistake((*key, name), f"expected {', '.join(SOURCES)} or claims.NAME{hint}")
 
 
 def _parse_quota(text: str, name: str, key: Key) -> Quota:

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import asdict, replace
 
-from toolcell.policy.credentials import find_credentials, named_arguments
+from toolcell.policy.credentials import credential_spans, find_credentials, option_before
 from toolcell.policy.document import ServerTable
 from toolcell.policy.errors import Key, Mistake
 from toolcell.policy.model import CLIENT, OAuth, Server
@@ -62,21 +62,33 @@ def map_settings(table: ServerTable, change: Callable[[str, Key], str]) -> Serve
     )
 
 
-def credentials_in(table: ServerTable) -> set[str]:
-    """The credentials that are spelled out in a server's settings."""
-    settings = [*table.env.items(), *table.headers.items(), ("", table.url or "")]
-    settings += named_arguments(table.command or ())
-    found = {each for name, value in settings for each in find_credentials(name, value)}
-    if table.oauth and "${" not in table.oauth.client_secret:
-        found.add(table.oauth.client_secret)
+def setting_name(table: ServerTable, key: Key) -> str:
+    """What a setting is called, as far as that tells whether it holds a credential."""
+    if isinstance(key[-1], int):
+        return option_before(table.command or (), key[-1])
+    return key[-1]
+
+
+def credentials_in(table: ServerTable) -> dict[Key, set[str]]:
+    """The credentials that are spelled out in a server's settings, by setting."""
+    found: dict[Key, set[str]] = {}
+
+    def note(text: str, key: Key) -> str:
+        if credentials := find_credentials(setting_name(table, key), text):
+            found[key] = credentials
+        return text
+
+    map_settings(table, note)
     return found
 
 
-def without(table: ServerTable, credentials: Iterable[str]) -> ServerTable:
-    """`table` with `credentials` taken out, fit to be hashed in public."""
-    longest_first = sorted(credentials, key=lambda each: (-len(each), each))
+def without_credentials(table: ServerTable, more: Iterable[str] = ()) -> ServerTable:
+    """`table` less its credentials and `more`, fit to be hashed in public."""
+    longest_first = sorted(more, key=lambda each: (-len(each), each))
 
     def blank(text: str, key: Key) -> str:
+        for start, end in reversed(credential_spans(setting_name(table, key), text)):
+            text = f"{text[:start]}***{text[end:]}"
         for each in longest_first:
             text = text.replace(each, "***")
         return text
@@ -103,10 +115,9 @@ def build_server(
         _check_urls(table, key, variables)
         _check_headers(table, key)
 
-    credentials = credentials_in(table)
-    for variable, value in variables.used.items():
-        credentials.update(find_credentials(variable, value))
-    public = without(table, credentials)
+    evident = {each for found in credentials_in(table).values() for each in found}
+    named = {each for pair in variables.used.items() for each in find_credentials(*pair)}
+    public = without_credentials(table, named - evident)
     if written.command and public.command and PYTHON in written.command[0]:
         # One installation's interpreter has several paths, and an upgrade may move it.
         public = replace(public, command=("python", *public.command[1:]))
@@ -123,13 +134,18 @@ def build_server(
         bind_headers=table.bind_headers,
         oauth=OAuth(**asdict(table.oauth)) if table.oauth else None,
     )
-    return server, credentials | _basic_credentials(table)
+    return server, evident | named | _login_credentials(table)
 
 
-def _basic_credentials(table: ServerTable) -> set[str]:
-    """What an HTTP client makes of a password in the url."""
-    login = re.match(r"\w+://([^/?#]*:[^/?#]*)@", table.url or "")
-    return {base64.b64encode(unquote(login[1]).encode()).decode()} if login else set()
+def _login_credentials(table: ServerTable) -> set[str]:
+    """A client secret of any shape, and what an HTTP client makes of a user and a password."""
+    found = set()
+    logins = re.findall(r"^\w+://([^/?#]*:[^/?#]*)@", table.url or "")
+    if table.oauth and not table.oauth.client_secret.startswith("${"):
+        found.add(table.oauth.client_secret)
+        logins.append(f"{table.oauth.client_id}:{table.oauth.client_secret}")
+    pairs = (unquote(login).encode(errors="replace") for login in logins if "${" not in login)
+    return found | {base64.b64encode(pair).decode() for pair in pairs}
 
 
 def _address(public: ServerTable) -> str:

@@ -1,0 +1,192 @@
+"""Read the `mcpServers` files of Claude Desktop, Claude Code, Cursor, VS Code and the like."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any, Literal
+
+from toolcell.policy.document import ServerTable
+from toolcell.policy.errors import Key, Mistake, dotted, in_file, quoted, suggest
+from toolcell.policy.outline import Outline, variable_name
+from toolcell.policy.reading import read_text
+from toolcell.policy.servers import TRANSPORT_HEADER
+
+MAX_SERVERS = 200
+
+_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
+_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
+_REFERENCE = re.compile(r"\$\{(?:([^${}]*)\})?")
+
+_URL_KEYS = ("url", "serverUrl", "httpUrl")
+_READ_KEYS = {*_URL_KEYS, "command", "args", "env", "cwd", "headers", "type", "transport"}
+_READ_KEYS |= {"transportType", "disabled", "enabled"}
+_IDLE_KEYS = {"name", "description", "timeout", "gallery", "version", "dev", "icon"}
+_TRANSPORTS: dict[str, Literal["sse", "http"] | None] = {
+    "": None,
+    "stdio": None,
+    "sse": "sse",
+    "http": "http",
+    "streamablehttp": "http",
+}
+
+
+def read_mcp_config(path: str | os.PathLike[str], *, folder: Path | None = None) -> Outline:
+    """The servers in a client's JSON file, for a policy to be saved in `folder`.
+
+    Raises PolicyError.
+    """
+    file = Path(path)
+    outline = Outline(folder)
+    with in_file(file):
+        key, servers = _find_servers(_parse(read_text(file)))
+        if len(servers) > MAX_SERVERS:
+            raise Mistake(key, f"has more than {MAX_SERVERS} servers")
+        for name, entry in servers.items():
+            if not isinstance(entry, dict):
+                raise Mistake((*key, name), "expected an object with command or url")
+            if entry.get("disabled") is True or entry.get("enabled") is False:
+                outline.notes.append(f"{quoted(name)} is disabled, and was left out")
+            else:
+                _Entry(entry, (*key, name), file.absolute().parent, outline).add_as(name)
+        if not outline.servers:
+            raise Mistake(key, "has no server that is enabled")
+    return outline
+
+
+def _parse(text: str) -> Any:
+    # JSON5 parsers would read "C:\Users" as "C:Users". Blanking also keeps line numbers true.
+    for extra in (_COMMENT, _TRAILING_COMMA):
+        text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
+    try:
+        # Numbers stay as they are spelled, since they end up in a command or a variable.
+        data = json.loads(text, parse_int=str, parse_float=str)
+        json.dumps(data, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        hint = ""
+        if "escape" in error.msg:
+            hint = "; double each backslash"
+        elif text[error.pos : error.pos + 1] in ("“", "”", "'"):
+            hint = "; use straight double quotes"
+        elif text.lstrip().startswith('"'):
+            hint = "; put { and } around it"
+        raise Mistake((), f"is not valid JSON: {error}{hint}") from None
+    except UnicodeEncodeError:
+        raise Mistake((), "has a \\u escape that is half a character") from None
+    return data
+
+
+def _find_servers(data: Any) -> tuple[Key, dict[str, Any]]:
+    for key in (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",)):
+        found = data
+        for step in key:
+            found = found.get(step) if isinstance(found, dict) else None
+        if found and isinstance(found, dict):
+            return key, found
+    entries = data.values() if isinstance(data, dict) else ()
+    if entries and all(isinstance(e, dict) and e.keys() & {"command", *_URL_KEYS} for e in entries):
+        return (), data
+    raise Mistake((), 'has no servers; expected an object of them under "mcpServers" or "servers"')
+
+
+class _Entry:
+    """One server, as a client spells it."""
+
+    def __init__(self, entry: dict[str, Any], key: Key, home: Path, outline: Outline) -> None:
+        self._entry = entry
+        self._key = key
+        self._outline = outline
+        self._in_workspace = home.name in (".vscode", ".cursor")
+        self._workspace = home.parent if self._in_workspace else home
+        self._env = self._texts("env")
+
+    def add_as(self, name: str) -> None:
+        url = next(filter(None, (self._text(self._entry.get(k), k) for k in _URL_KEYS)), "").strip()
+        program = self._text(self._entry.get("command"), "command").strip()
+        if bool(url) == bool(program):
+            raise Mistake(self._key, "needs either command or url" + (", not both" if url else ""))
+        for each in sorted(self._entry.keys() - _READ_KEYS - _IDLE_KEYS):
+            self._left_out(each)
+        table = self._remote(url) if url else self._local(program)
+        self._outline.add(name, table, self._translate)
+
+    def _left_out(self, *place: str) -> None:
+        value = self._entry.get(place[0])
+        if value:
+            hints = {
+                "envFile": "; add its variables to env, as ${NAME}",
+                "auth": "; see the oauth key",
+                "oauth": "; see the oauth key",
+            }
+            note = f"{dotted((*self._key, *place))} was left out{hints.get(place[0], '')}"
+            self._outline.notes.append(note)
+
+    def _remote(self, url: str) -> ServerTable:
+        for each in ("env", "args", "cwd"):
+            self._left_out(each)
+        keys = ("type", "transport", "transportType")
+        said = next((each for each in keys if self._entry.get(each)), "type")
+        kind = re.sub(r"[-_ ]", "", self._text(self._entry.get(said), said).lower())
+        if kind not in _TRANSPORTS:
+            raise Mistake((*self._key, said), f"unknown transport{suggest(kind, ('http', 'sse'))}")
+        headers = self._texts("headers")
+        for name in list(filter(TRANSPORT_HEADER.fullmatch, headers)):
+            self._left_out("headers", name)
+            del headers[name]
+        return ServerTable(url=url, headers=headers, transport=_TRANSPORTS[kind])
+
+    def _local(self, program: str) -> ServerTable:
+        self._left_out("headers")
+        arguments = self._entry.get("args") or []
+        if not isinstance(arguments, list):
+            raise Mistake((*self._key, "args"), "expected a list, with one argument in each item")
+        command = [program, *(self._text(each, "args", i) for i, each in enumerate(arguments))]
+        # Cursor takes a whole command line here. A path may have spaces too, but has a slash first.
+        if not arguments and re.match(r"[\w.-]+ ", program):
+            try:
+                command = shlex.split(program.replace("\\", "\\\\"))
+            except ValueError:
+                raise Mistake((*self._key, "command"), "has a quote that is not closed") from None
+        cwd = self._text(self._entry.get("cwd"), "cwd")
+        elsewhere = self._workspace != self._outline.folder
+        if elsewhere and (cwd or self._in_workspace) and not re.match(r"\$\{|[A-Za-z]:", cwd):
+            cwd = str(self._workspace / cwd)
+        return ServerTable(command=tuple(command), env=self._env, cwd=cwd or None)
+
+    def _text(self, value: Any, *place: str | int) -> str:
+        if isinstance(value, bool):
+            return json.dumps(value)
+        if value is None or isinstance(value, str):
+            return value or ""
+        raise Mistake((*self._key, *place), "expected a string")
+
+    def _texts(self, key: str) -> dict[str, str]:
+        table = self._entry.get(key) or {}
+        if not isinstance(table, dict):
+            raise Mistake((*self._key, key), "expected an object of names and values")
+        return {n: self._text(each, key, n) for n, each in table.items() if each is not None}
+
+    def _translate(self, text: str, key: Key) -> str:
+        return _REFERENCE.sub(lambda match: self._reference(match, key), text)
+
+    def _reference(self, match: re.Match[str], key: Key) -> str:
+        inner = match[1] or ""
+        editors = {
+            "workspaceFolder": str(self._workspace),
+            "workspaceRoot": str(self._workspace),
+            "workspaceFolderBasename": self._workspace.name,
+            "userHome": "${HOME}",
+            "pathSeparator": os.sep,
+            "/": os.sep,
+        }
+        if inner in editors:
+            return editors[inner]
+        if variable := re.fullmatch(r"(env:)?([A-Za-z_][A-Za-z0-9_]*(?::-.*)?)", inner):
+            # mcp-remote and shells expand an argument's ${NAME} themselves, from the entry's env.
+            theirs = key[0] == "command" and self._env.get(inner, match[0]) != match[0]
+            return f"${match[0]}" if theirs else f"${{{variable[2]}}}"
+        if prompt := re.fullmatch(r"(?:env|input|config|command|workspaceFolder):(.+)", inner):
+            return f"${{{variable_name(prompt[1])}}}"
+        return f"${match[0]}"
