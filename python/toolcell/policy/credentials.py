@@ -52,6 +52,11 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name)]
 
 
+def is_harmless(name: str) -> bool:
+    """Whether a name says that its value is an id, a place or the like."""
+    return any(map(_HARMLESS.fullmatch, _words(name)[-1:]))
+
+
 def is_secret_argument(name: str) -> bool:
     """Whether an argument's name marks it as secret: `api_key` does, `page_token` does not."""
     return _is_secret_argument(name[-80:])
@@ -60,7 +65,7 @@ def is_secret_argument(name: str) -> bool:
 @lru_cache(maxsize=4096)
 def _is_secret_argument(name: str) -> bool:
     words = _words(name)
-    if not words or _HARMLESS.fullmatch(words[-1]):
+    if not words or is_harmless(name):
         return False
     if words[-1].endswith("token"):
         return _CURSORS.isdisjoint([*words, words[-1].removesuffix("token")])
@@ -72,7 +77,7 @@ def _is_secret_argument(name: str) -> bool:
 def is_secret_setting(name: str) -> bool:
     """Whether a variable, header or option of this name holds a credential."""
     words = _words(name)
-    if not words or _HARMLESS.fullmatch(words[-1]):
+    if not words or is_harmless(name):
         return False
     return is_secret_argument(name) or words[-1] in _SECRET_SETTINGS or "token" in words
 
@@ -85,7 +90,7 @@ def _looks_random(value: str) -> bool:
     )
 
 
-def _whole(name: str, value: str, start: int) -> Iterator[Span]:
+def _whole(name: str, value: str, start: int, guess: bool) -> Iterator[Span]:
     """The credential, if `value` as a whole is one. `start` is where it stands in its setting."""
     start += len(value) - len(value.lstrip())
     value = value.strip()
@@ -96,34 +101,37 @@ def _whole(name: str, value: str, start: int) -> Iterator[Span]:
     # Base64 may start with a slash too.
     if _SWITCH.fullmatch(value) or (_PLACE.match(value) and not _BASE64.fullmatch(value)):
         return
-    words = _words(name)
-    telling = bool(words) and not _HARMLESS.fullmatch(words[-1])
-    if is_secret_setting(name) or (telling and _looks_random(value)):
+    if is_secret_setting(name) or (
+        guess and name and not is_harmless(name) and _looks_random(value)
+    ):
         yield start, start + len(value)
 
 
-def _candidates(name: str, value: str) -> Iterator[Span]:
-    yield from _whole(name, value, 0)
+def _candidates(name: str, value: str, guess: bool) -> Iterator[Span]:
+    yield from _whole(name, value, 0, guess)
     yield from (match.span() for match in _ISSUED.finditer(value))
     for login in _USERINFO.finditer(value):
         if login[2] or _looks_random(login[1]):
             yield login.span(2 if login[2] else 1)
-    for path in _URL_PATH.finditer(value):
+    for path in _URL_PATH.finditer(value) if guess else ():
         for part in re.compile("[^/]+").finditer(value, *path.span(1)):
             if _looks_random(part[0]):
                 yield part.span()
     if pair := _PAIR.fullmatch(value):
-        yield from _whole(pair[1], pair[2], pair.start(2))
+        yield from _whole(pair[1], pair[2], pair.start(2), guess)
     for pair in _INNER_PAIR.finditer(value):
         group = pair.lastindex or 0
         if is_secret_setting(pair[1]):
-            yield from _whole(pair[1], pair[group], pair.start(group))
+            yield from _whole(pair[1], pair[group], pair.start(group), guess)
 
 
-def credential_spans(name: str, value: str) -> list[Span]:
-    """Where the credentials stand in a setting's value: in order, and apart from each other."""
+def credential_spans(name: str, value: str, *, guess: bool = True) -> list[Span]:
+    """Where the credentials stand in a setting's value: in order, and apart from each other.
+
+    `guess` adds what merely looks random, which may as well be the id of an account.
+    """
     spans: list[Span] = []
-    for start, end in sorted(_candidates(name, value)):
+    for start, end in sorted(_candidates(name, value, guess)):
         if start == end or _REFERENCE.search(value, start, end):
             continue
         if spans and start < spans[-1][1]:
@@ -133,9 +141,9 @@ def credential_spans(name: str, value: str) -> list[Span]:
     return spans
 
 
-def find_credentials(name: str, value: str) -> set[str]:
+def find_credentials(name: str, value: str, *, guess: bool = True) -> set[str]:
     """The credentials in a setting's value, with any that stands inside another."""
-    found = {value[start:end] for start, end in _candidates(name, value)}
+    found = {value[start:end] for start, end in _candidates(name, value, guess)}
     return {each for each in found if each and not _REFERENCE.search(each)}
 
 

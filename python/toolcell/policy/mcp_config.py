@@ -42,6 +42,7 @@ def read_mcp_config(path: str | os.PathLike[str], *, folder: Path | None = None)
     outline = Outline(folder)
     with in_file(file):
         key, servers = _find_servers(_parse(read_text(file)))
+        outline.reserve(json.dumps(servers))
         if len(servers) > MAX_SERVERS:
             raise Mistake(key, f"has more than {MAX_SERVERS} servers")
         for name, entry in servers.items():

@@ -40,6 +40,12 @@ class Outline:
         self.notes: list[str] = []
         self._values: dict[str, str] = {}
         self._needs: dict[str, list[str]] = {}
+        self._reserved: set[str] = set()
+
+    def reserve(self, text: str) -> None:
+        """Keep clear of the variables in `text`, or one server would get another's credential."""
+        for name in re.findall(r"\$\{(?:[a-zA-Z]+:(?!-))?([^${}:]+)", text):
+            self._reserved |= {name, variable_name(name)}
 
     def add_url(
         self, url: str, *, name: str | None = None, headers: Mapping[str, str] | None = None
@@ -66,6 +72,7 @@ class Outline:
     ) -> None:
         """Add a server. `translate` puts the rest of a setting in our syntax. Raises Mistake."""
         server = self._free_name(name)
+        self.reserve(msgspec.json.encode(table).decode())
         needs: dict[str, str] = {}
 
         def lift(text: str, key: Key) -> str:
@@ -88,6 +95,7 @@ class Outline:
             self.notes.append(f"{quoted(name)} is called {server} in the policy")
         self.servers[server] = lifted
         self._needs[server] = list(needs)
+        needs.pop("HOME", None)
         self.variables = needs | self.variables
 
     def unset(self, env: Mapping[str, str] | None = None) -> dict[str, list[str]]:
@@ -134,7 +142,7 @@ class Outline:
         else:
             stem = variable_name(f"{server}_{'token' if key[0] == 'headers' else 'secret'}")
         free, number = stem, 1
-        while self._values.get(free) != value and (free in self._values or free in self.variables):
+        while self._values.get(free, value) != value or free in self._reserved:
             number += 1
             free = f"{stem}_{number}"
         self._values[free] = value

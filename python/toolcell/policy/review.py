@@ -72,9 +72,9 @@ def _lists(policy: Policy, server: str, table: ServerTable) -> Found:
 def _credentials(table: ServerTable) -> Found:
     for key in credentials_in(table):
         yield key, "seems to hold a credential; use ${NAME} and keep it in the environment"
-    if table.url and table.headers and is_http_url(table.url) and "${" not in table.url:
-        if is_cleartext(table.url):
-            yield ("url",), "headers cross the network unencrypted; use https://"
+    url = table.url or ""
+    if table.headers and "${" not in url and is_http_url(url) and is_cleartext(url):
+        yield ("url",), "headers cross the network unencrypted; use https://"
 
 
 def _unmatched(table: ServerTable, names: Collection[str], where: str) -> Found:
@@ -95,9 +95,9 @@ def _definitions(policy: Policy, server: str, specs: Sequence[ToolSpec]) -> Foun
         if reason := withheld(unlocked, server, spec) or withheld(policy, server, spec):
             yield (), f"{name} is withheld: {reason}"
         hints = spec.annotations
-        if rule.access == "read" and hints.get("readOnlyHint") is not True:
-            if hints.get("readOnlyHint") is False or hints.get("destructiveHint") is True:
-                yield ("read",), f"the server says that {name} is not read-only"
+        read_only = hints.get("readOnlyHint", hints.get("destructiveHint") is not True)
+        if rule.access == "read" and read_only is False:
+            yield ("read",), f"the server says that {name} is not read-only"
         parameters = parameters_of(spec)
         for argument in (each.argument for each in rule.constraints):
             if argument not in parameters:

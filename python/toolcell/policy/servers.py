@@ -9,7 +9,13 @@ from urllib.parse import unquote, urlsplit
 
 from msgspec.structs import asdict, replace
 
-from toolcell.policy.credentials import credential_spans, find_credentials, option_before
+from toolcell.policy.credentials import (
+    credential_spans,
+    find_credentials,
+    is_harmless,
+    is_secret_setting,
+    option_before,
+)
 from toolcell.policy.document import ServerTable
 from toolcell.policy.errors import Key, Mistake
 from toolcell.policy.model import CLIENT, OAuth, Server
@@ -83,11 +89,14 @@ def credentials_in(table: ServerTable) -> dict[Key, set[str]]:
 
 
 def without_credentials(table: ServerTable, more: Iterable[str] = ()) -> ServerTable:
-    """`table` less its credentials and `more`, fit to be hashed in public."""
+    """`table` less its credentials and `more`, fit to be hashed in public.
+
+    A value that merely looks random stays: it may name the target, and no hash gives it away.
+    """
     longest_first = sorted(more, key=lambda each: (-len(each), each))
 
     def blank(text: str, key: Key) -> str:
-        for start, end in reversed(credential_spans(setting_name(table, key), text)):
+        for start, end in reversed(credential_spans(setting_name(table, key), text, guess=False)):
             text = f"{text[:start]}***{text[end:]}"
         for each in longest_first:
             text = text.replace(each, "***")
@@ -116,8 +125,13 @@ def build_server(
         _check_headers(table, key)
 
     evident = {each for found in credentials_in(table).values() for each in found}
-    named = {each for pair in variables.used.items() for each in find_credentials(*pair)}
-    public = without_credentials(table, named - evident)
+    named: set[str] = set()
+    for variable, value, place in variables.used:
+        if is_secret_setting(variable):
+            named |= find_credentials(variable, value, guess=False)
+        elif not is_harmless(setting_name(table, place)):
+            evident |= find_credentials(variable, value)
+    public = without_credentials(table, named)
     if written.command and public.command and PYTHON in written.command[0]:
         # One installation's interpreter has several paths, and an upgrade may move it.
         public = replace(public, command=("python", *public.command[1:]))

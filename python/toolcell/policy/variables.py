@@ -23,7 +23,7 @@ class Variables:
 
     def __init__(self, env: Mapping[str, str] | None) -> None:
         self._env = env
-        self.used: dict[str, str] = {}
+        self.used: list[tuple[str, str, Key]] = []
 
     def expand(self, text: str, key: Key) -> str:
         return _REFERENCE.sub(lambda match: self._value(match, key), text)
@@ -44,5 +44,5 @@ class Variables:
         if value is None:
             state = "is empty" if name in self._env else "is not set"
             raise Mistake(key, f"the environment variable {name} {state}")
-        self.used[name] = value
+        self.used.append((name, value, key))
         return value
