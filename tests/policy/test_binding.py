@@ -37,6 +37,13 @@ def test_the_host_sets_bound_values():
     assert arguments == {"q": 1}
 
 
+def test_the_session_header_of_mcp_can_be_bound():
+    text = '[servers.s]\nurl = "http://a"\nread = ["a"]\nbind_headers.Mcp-Session-Id = "session"'
+    policy = parse_policy(text)
+    call = bind(policy, policy.rule("s", "a"), spec("a"), {}, grant=Grant(), session="c", key=None)
+    assert call.headers == {"Mcp-Session-Id": "c"}
+
+
 def test_a_missing_session_is_left_out():
     assert bound({}).headers == {"X-User": "u1"}
 

@@ -115,6 +115,9 @@ def test_a_reference_that_the_command_expands_itself_is_kept(tmp_path):
         ('"mcpServers": {}', "put { and } around it"),
         ("{“mcpServers”: {}}", "straight double quotes"),
         ("[" * 100_000, "nested too deeply"),
+        ("", "the file is empty"),
+        ("```json\n{}\n```", "remove the ``` lines"),
+        ({"a": {"url": "http://a", "headers": {"Authorization": "Bearer\xa0b"}}}, "ASCII"),
         ("[]", "has no servers"),
         ({}, "has no servers"),
         ({"a": "npx"}, "mcpServers.a: expected an object"),
@@ -125,7 +128,7 @@ def test_a_reference_that_the_command_expands_itself_is_kept(tmp_path):
         ({"a": {"url": "a.example"}}, r"a\.url: expected an http://"),
         ({"a": {"url": "http://a.example", "type": "ws"}}, "a.type: unknown transport"),
     ],
-    ids=range(13),
+    ids=range(16),
 )
 def test_a_bad_file_names_the_cause(tmp_path, content, message):
     with pytest.raises(PolicyError, match=rf"config\.json: .*{message}"):

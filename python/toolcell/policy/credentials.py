@@ -35,7 +35,7 @@ _ISSUED = re.compile(
     r"(?<![\w-])(?:sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|ntn_|hf_"
     r"|AIza|eyJ)(?=[\w.-]{0,64}[0-9A-Z])[\w.-]{16,}"
 )
-_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|apikey|api-key|bot) +(\S+)")
+_SCHEME = re.compile(r"(?i)(?:bearer|basic|token|apikey|api-key|bot)\s+(\S+)")
 _USERINFO = re.compile(r"://([^/\s:@]*)(?::([^/\s]*))?@")
 _URL_PATH = re.compile(r"https?://[^/\s]+(/[^\s?#]*)")
 _PAIR = re.compile(r"([\w-]{1,64})(?:=|: *)(\S.*)", re.DOTALL)

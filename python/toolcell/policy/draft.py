@@ -8,6 +8,7 @@ import tomli_w
 
 from toolcell.contract import ToolSpec
 from toolcell.policy.document import ServerTable
+from toolcell.policy.globs import is_visible
 from toolcell.policy.lock import Listings
 from toolcell.policy.mcp_config import read_mcp_config as read_mcp_config
 from toolcell.policy.model import MAX_TOOL_NAME
@@ -62,9 +63,7 @@ def _summary(outline: Outline, description: str) -> str:
 
 
 def _tools(outline: Outline, specs: Sequence[ToolSpec]) -> Iterator[str]:
-    fit = [
-        s for s in specs if s.name.isprintable() and 0 < len(glob.escape(s.name)) <= MAX_TOOL_NAME
-    ]
+    fit = [s for s in specs if is_visible(s.name) and 0 < len(glob.escape(s.name)) <= MAX_TOOL_NAME]
     if len(fit) < len(specs):
         yield f"# Left out for an empty, overlong or unprintable name: {len(specs) - len(fit)}."
     writes = {spec.name: spec for spec in fit if not _claims_to_read(spec)}

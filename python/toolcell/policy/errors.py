@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -57,5 +58,6 @@ def dotted(key: Key) -> str:
 def suggest(name: str, valid: Iterable[str]) -> str:
     """The tail of a message that offers the nearest valid name, if there is any."""
     by_lower = {each.lower(): each for each in valid}
-    nearest = difflib.get_close_matches(name[:80].lower(), by_lower, n=1, cutoff=0)
+    typed = unicodedata.normalize("NFKC", name[:80]).lower()
+    nearest = difflib.get_close_matches(typed, by_lower, n=1, cutoff=0)
     return f"; did you mean {quoted(by_lower[nearest[0]])}?" if nearest else ""

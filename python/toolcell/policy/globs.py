@@ -13,6 +13,11 @@ def matches_any(name: str, globs: Iterable[str]) -> bool:
     return any(fnmatchcase(name, glob) for glob in globs)
 
 
+def is_visible(glob: str) -> bool:
+    """Whether a glob is what it seems to be to someone who reads the file."""
+    return glob.isprintable() and glob == glob.strip()
+
+
 def is_literal(glob: str) -> bool:
     return not any(mark in glob for mark in "*?[")
 

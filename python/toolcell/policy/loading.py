@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from toolcell.policy.constraints import require_json
 from toolcell.policy.credentials import spellings, worth_masking
 from toolcell.policy.document import Document
 from toolcell.policy.errors import Key, Mistake, PolicyError, in_file, quoted, suggest
-from toolcell.policy.globs import overlap, split_call
+from toolcell.policy.globs import is_visible, overlap, split_call
 from toolcell.policy.model import CLIENT, Policy
 from toolcell.policy.pins import Pins, hash_json, lock_path, read_pins
 from toolcell.policy.reading import keys_of, parse_toml, read_table, read_text
@@ -102,6 +102,7 @@ def build_policy(
     document = read_table(data, Document)
     folder = folder.absolute()
     limits = _limits(document)
+    _check_globs(document)
     tools = {server: ToolRules(server, table) for server, table in document.servers.items()}
     _check_imports(document)
     _check_flows(document, tools)
@@ -155,6 +156,23 @@ def _approval_ttl(document: Document) -> float:
     if not 0 < seconds <= 366 * 86400:
         raise Mistake(("approval_ttl",), 'must be above 0 and at most "366d"')
     return seconds
+
+
+def _check_globs(document: Document) -> None:
+    """A pasted space in `write` would leave the real tool to a glob in `read`."""
+    lists: dict[Key, Iterable[str]] = {
+        ("redact",): document.redact,
+        ("client", "script"): document.client.script,
+        ("client", "direct"): document.client.direct,
+    }
+    for server, table in document.servers.items():
+        for setting in ("read", "write", "unbound", "tools"):
+            lists["servers", server, setting] = getattr(table, setting)
+    lists["flows",] = [glob for flow in document.flows for glob in (flow.source, flow.to)]
+    for key, globs in lists.items():
+        for glob in globs:
+            if not is_visible(glob):
+                raise Mistake(key, f"{quoted(glob)} has a stray space or an invisible character")
 
 
 def _check_imports(document: Document) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from toolcell.policy.document import ServerTable
 from toolcell.policy.errors import Key, Mistake, dotted, in_file, quoted, suggest
 from toolcell.policy.outline import Outline, variable_name
-from toolcell.policy.reading import read_text
+from toolcell.policy.reading import FENCE_HINT, read_text
 from toolcell.policy.servers import TRANSPORT_HEADER
 
 MAX_SERVERS = 200
@@ -71,6 +71,10 @@ def _parse(text: str) -> Any:
             hint = "; double each backslash"
         elif text[error.pos : error.pos + 1] in ("“", "”", "'"):
             hint = "; use straight double quotes"
+        elif text.lstrip().startswith("```"):
+            hint = FENCE_HINT
+        elif not text.strip():
+            hint = "; the file is empty"
         elif text.lstrip().startswith('"'):
             hint = "; put { and } around it"
         raise Mistake((), f"is not valid JSON: {error}{hint}") from None

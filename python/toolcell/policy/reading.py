@@ -14,6 +14,7 @@ from toolcell.policy.document import Document, Table
 from toolcell.policy.errors import Key, Mistake, quoted, suggest
 
 MAX_FILE = 1 * MIB
+FENCE_HINT = "; remove the ``` lines around it"
 
 T = TypeVar("T", bound=Table)
 
@@ -58,6 +59,8 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def _syntax_hint(text: str, error: str) -> str:
+    if text.lstrip().startswith("```"):
+        return FENCE_HINT
     if text.lstrip().startswith("{"):
         return "; `toolcell init` drafts a policy from an mcpServers JSON file"
     place = re.search(r"at line (\d+)", error)

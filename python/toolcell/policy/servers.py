@@ -30,7 +30,7 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 TRANSPORT_HEADER = re.compile(
     r"host|accept|connection|content-(length|type|encoding)|transfer-encoding|te|upgrade|trailer"
-    r"|last-event-id|mcp-(protocol-version|method|name|param-.*)",
+    r"|last-event-id|mcp-(?!session-id$).*",
     re.IGNORECASE,
 )
 
