@@ -1,25 +1,30 @@
 """What every HTTP face shares: who is asking, reading JSON, and answering with it."""
 
 import asyncio
+import contextlib
+import json
 import re
+from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import hdrs, web
 
-from toolcell.contract import MAX_NESTING, Grant, Label, Refused, Scope
+from toolcell.contract import MAX_NESTING, Grant, Refused, Scope
 from toolcell.limits import MIB, show_size
 
 T = TypeVar("T")
 
 MAX_BODY = 2 * MIB
 READ_TIMEOUT = 10.0
+RUN_ID = "ex_[0-9a-f]{32}"
 
 GRANT = web.RequestKey("grant", Grant)
 PATIENCE = web.AppKey("read_timeout", float)
 
 _encode = msgspec.json.Encoder().encode
+_LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,256}")
 _NAMED = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
@@ -47,14 +52,24 @@ def label(request: web.Request, header: str, key: str | None = None) -> str | No
         values.update(request.query.getall(key, ()))
     if not values:
         return None
-    field = key or header
     if len(values) > 1:
-        raise Refused(400, "was sent more than once, with different values", field=field)
-    try:
-        return str(msgspec.convert(values.pop(), Label))
-    except (msgspec.ValidationError, UnicodeError):
+        raise Refused(400, "was sent more than once, with different values", field=key or header)
+    return checked_label(values.pop(), key or header)
+
+
+def checked_label(value: str, field: str) -> str:
+    """`value`, if it is fit to be a name. Raises Refused."""
+    if not _LABEL.fullmatch(value):
         detail = "must be 1 to 256 characters of UTF-8, with no control characters"
-        raise Refused(400, detail, field=field) from None
+        raise Refused(400, detail, field=field)
+    return value
+
+
+def checked_run_id(value: str) -> str:
+    """`value`, if it could be a run's id. Raises Refused."""
+    if not re.fullmatch(RUN_ID, value):
+        raise Refused(404, "there is no run with this id")
+    return value
 
 
 def selection(request: web.Request) -> tuple[str | None, str | None]:
@@ -99,15 +114,14 @@ def misfit(error: msgspec.ValidationError) -> Refused:
     if named := _NAMED.fullmatch(text):
         path += "." + named[1]
         text = "is required" if text.startswith("Object missing") else "is not a known field"
-    return Refused(400, text[:200], field=path.removeprefix(".")[:100] or "body")
+    field = path.removeprefix(".").replace("[...]", "")
+    return Refused(400, text[:200], field=field[:100] or "body")
 
 
 async def read_body(request: web.Request, *, max_bytes: int = MAX_BODY) -> bytes:
     """The bytes of a JSON body, within a size and a time. Raises Refused."""
     headers = request.headers
-    if headers.get(hdrs.CONTENT_TYPE) != "application/json" and (
-        request.content_type != "application/json"
-    ):
+    if headers.get(hdrs.CONTENT_TYPE, "").partition(";")[0].strip().lower() != "application/json":
         raise Refused(415, "must be application/json", field="Content-Type")
     if headers.get(hdrs.CONTENT_ENCODING, "identity").lower() != "identity":
         raise Refused(415, "send the body uncompressed", field="Content-Encoding")
@@ -147,14 +161,28 @@ def parse_json(body: bytes, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise misfit(error) from None
     except msgspec.DecodeError as error:
-        raise Refused(400, str(error), field="body") from None
+        raise _malformed(text, error) from None
     except RecursionError:
         raise _too_deep("body") from None
 
 
+def _fields(document: object) -> Iterable[tuple[str, object]]:
+    return document.items() if isinstance(document, dict) else [("body", document)]
+
+
+def _malformed(text: str, error: msgspec.DecodeError) -> Refused:
+    # msgspec may report half a surrogate pair as truncated input. `json` reads past one.
+    with contextlib.suppress(ValueError, RecursionError):
+        for field, value in _fields(json.loads(text) if "\\u" in text else None):
+            try:
+                _encode([field, value])
+            except UnicodeEncodeError:
+                return Refused(400, "holds a lone surrogate, which is not text", field=field[:100])
+    return Refused(400, f"is not valid JSON ({error})" if text else "is empty", field="body")
+
+
 def _check_nesting(document: object) -> None:
-    fields = document.items() if isinstance(document, dict) else [("body", document)]
-    for field, value in fields:
+    for field, value in _fields(document):
         level: list[Any] = [value] if isinstance(value, dict | list) else []
         depth = 0
         while level:
