@@ -1,12 +1,139 @@
 """The bridge's HTTP routes."""
 
+import asyncio
 from typing import Any
 
-from aiohttp import web
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
 
+from toolcell.bridge.chat import parse_chat
+from toolcell.bridge.conversation import Bridge
+from toolcell.bridge.errors import ChatError
 from toolcell.bridge.options import BridgeOptions
+from toolcell.bridge.replies import KEEPALIVE, Envelope, event
+from toolcell.bridge.steps import Answer, ModelText, Step
+from toolcell.service import Toolcell
+from toolcell.web import Problem, grant_of, json_response, read_json, selection
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
 
 
-def mount(app: web.Application, cell: Any, options: BridgeOptions) -> None:
-    """Add the bridge's routes to `app`."""
-    raise NotImplementedError("the bridge has no routes yet")
+def mount(app: web.Application, cell: Toolcell, options: BridgeOptions) -> None:
+    """Add `/v1/chat/completions` and `/v1/models` to `app`."""
+    bridge = Bridge(cell, options)
+
+    async def models(request: web.Request) -> web.Response:
+        try:
+            found = await bridge.models(grant=grant_of(request, "execute"))
+        except ChatError as error:
+            return _failure(error)
+        return json_response({"object": "list", "data": found})
+
+    async def completions(request: web.Request) -> web.StreamResponse:
+        try:
+            return await _complete(bridge, request)
+        except ChatError as error:
+            return _failure(error)
+
+    async def close(_: web.Application) -> None:
+        await bridge.close()
+
+    app.router.add_get("/v1/models", models)
+    app.router.add_post("/v1/chat/completions", completions)
+    app.middlewares.insert(0, _openai_errors)
+    app.on_cleanup.append(close)
+
+
+@web.middleware
+async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """The service's own refusals, such as a 401, in the shape that OpenAI clients read."""
+    response = await handler(request)
+    if request.path.startswith("/v1/") and response.content_type == "application/problem+json":
+        assert isinstance(response, web.Response) and isinstance(response.body, bytes)
+        problem = msgspec.json.decode(response.body, type=Problem)
+        error = ChatError(problem.status, problem.detail, param=problem.field)
+        response.body = msgspec.json.encode(error.body())
+        response.content_type = "application/json"
+    return response
+
+
+def _failure(error: ChatError) -> web.Response:
+    response = json_response(error.body(), status=error.status)
+    if not error.retry:
+        response.headers["x-should-retry"] = "false"
+    elif error.retry_after is not None or error.status in (429, 503):
+        response.headers[hdrs.RETRY_AFTER] = str(error.retry_after or 1)
+    return response
+
+
+async def _complete(bridge: Bridge, request: web.Request) -> web.StreamResponse:
+    grant = grant_of(request, "execute")
+    session, policy = selection(request)
+    body = await read_json(request, dict[str, Any], max_bytes=bridge.options.max_request)
+    chat = parse_chat(body)
+    envelope = Envelope(body["model"])
+    texts: asyncio.Queue[ModelText | None] = asyncio.Queue()
+
+    def emit(step: Step) -> None:
+        if isinstance(step, ModelText):
+            texts.put_nowait(step)
+
+    # OpenAI's clients count their own retries in this header.
+    retried = request.headers.get("x-stainless-retry-count", "0") != "0"
+    answering = bridge.answer(
+        chat, emit, grant=grant, policy=policy, session=session, retried=retried
+    )
+    if not chat.stream:
+        return json_response(envelope.completion(await answering))
+    work = asyncio.create_task(answering)
+    work.add_done_callback(lambda _: texts.put_nowait(None))
+    try:
+        stream = _Stream(request, envelope)
+        await stream.relay(texts, bridge.options.keepalive)
+        return await stream.end(work, include_usage=chat.include_usage)
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+
+
+class _Stream:
+    """Its headers wait for something to send, so that an early failure has its true status."""
+
+    def __init__(self, request: web.Request, envelope: Envelope) -> None:
+        self._request = request
+        self._envelope = envelope
+        self._response = web.StreamResponse(headers=_STREAM_HEADERS)
+
+    async def _send(self, data: bytes) -> None:
+        if not self._response.prepared:
+            await self._response.prepare(self._request)
+            data = self._envelope.delta({"role": "assistant", "content": ""}) + data
+        await self._response.write(data)
+
+    async def relay(self, texts: asyncio.Queue[ModelText | None], keepalive: float) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(keepalive):
+                    piece = await texts.get()
+            except TimeoutError:
+                await self._send(KEEPALIVE)
+                continue
+            if piece is None:
+                return
+            await self._send(self._envelope.delta({piece.field: piece.text}))
+
+    async def end(self, work: asyncio.Task[Answer], *, include_usage: bool) -> web.StreamResponse:
+        try:
+            ending = self._envelope.ending(work.result(), include_usage=include_usage)
+        except ChatError as error:
+            if not self._response.prepared:
+                raise
+            ending = event(error.body())
+        await self._send(ending)
+        await self._response.write_eof()
+        return self._response

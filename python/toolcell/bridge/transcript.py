@@ -1,0 +1,58 @@
+"""The text that a streaming caller has seen, over all of the model's turns."""
+
+from collections.abc import Callable
+
+from toolcell.bridge.fenced import Gate
+from toolcell.bridge.steps import ModelText, Step
+
+
+class Transcript:
+    """Text is sent before it is known whether its turn ends in a script, so turns join up."""
+
+    def __init__(self, emit: Callable[[Step], None]) -> None:
+        self._emit = emit
+        self._content: list[str] = []
+        self.new_turn(fenced=False, hidden=False)
+
+    def new_turn(self, *, fenced: bool, hidden: bool) -> None:
+        self._gate = Gate() if fenced else None
+        self._hidden = hidden
+        self._blank = ""
+        self._begun = False
+
+    def show(self, piece: ModelText) -> bool:
+        """Pass on a piece of this turn. Says whether the turn can no longer be started over."""
+        if piece.field != "content":
+            self._emit(piece)
+        elif self._hidden:
+            return False
+        else:
+            self._add(self._gate.feed(piece.text) if self._gate else piece.text)
+        return True
+
+    def release(self, content: str) -> None:
+        """The turn was the answer after all: send what was held back."""
+        if self._hidden:
+            self._add(content)
+        elif self._gate:
+            self._add(content[self._gate.passed :])
+
+    def append(self, paragraph: str) -> None:
+        self.new_turn(fenced=False, hidden=False)
+        self._add(paragraph)
+
+    def _add(self, text: str) -> None:
+        if not self._begun:
+            # Parsers leave a line break or two ahead of a tool call.
+            if not text.strip():
+                self._blank += text
+                return
+            text = ("\n\n" if self._content else self._blank) + text
+            self._begun = True
+        if text:
+            self._content.append(text)
+            self._emit(ModelText(text))
+
+    @property
+    def content(self) -> str:
+        return "".join(self._content)
