@@ -37,7 +37,23 @@ ErrorKind = Literal[
 # `call_tool("server.tool")`, or a helper that the host answers, such as `search_tools`.
 Via = Literal["mcp", "actions", "bare", "exact", "helper"]
 
-Label = Annotated[str, Meta(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]*$")]
+_NO_CONTROLS = r"^[^\x00-\x1f\x7f]*$(?!\n)"
+Label = Annotated[str, Meta(min_length=1, max_length=256, pattern=_NO_CONTROLS)]
+
+
+def nests_deeper(value: object, levels: int) -> bool:
+    """Whether lists and dicts nest more than `levels` deep in `value`."""
+    level: list[Any] = [value]
+    for _ in range(levels + 1):
+        parents = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not parents:
+            return False
+        level = [
+            child
+            for parent in parents
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+        ]
+    return True
 
 
 class Refused(Exception):
@@ -116,6 +132,7 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     arguments: dict[str, Any] | None = None
     bytes: int = 0
     rows: int = 0
+    page: bool = False
     start_ms: float = 0
     duration_ms: float = 0
 

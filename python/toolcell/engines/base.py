@@ -1,6 +1,6 @@
 """What an engine is given, what it may ask of the host, and what it hands back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -88,6 +88,8 @@ class Meter(Struct):
     estimated: bool = False
     seconds: float = 0.0
     """Time in the sandbox, less the time spent in `Host.wait`."""
+    resident: Callable[[], int] | None = None
+    """While the script runs: about how many bytes it holds, to choose which run to shed."""
 
 
 class Host(Protocol):
@@ -133,6 +135,9 @@ class Engine(Protocol):
 
     async def run(self, job: Job, host: Host) -> Outcome:
         """Run one script. When cancelled, stop the script before letting the cancellation out."""
+
+    def pids(self) -> Collection[int]:
+        """The engine's own processes, whose memory counts as the service's."""
 
     async def close(self) -> None:
         """Release threads and processes."""

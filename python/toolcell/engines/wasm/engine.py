@@ -71,6 +71,9 @@ class WasmEngine:
             if self._guests:
                 self._upkeep = asyncio.get_running_loop().call_later(_UPKEEP, self._keep_up)
 
+    def pids(self) -> tuple[int, ...]:
+        return ()
+
     async def close(self) -> None:
         threads, self._threads, self._sandbox = self._threads, None, None
         if self._upkeep is not None:

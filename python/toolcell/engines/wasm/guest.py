@@ -4,6 +4,7 @@ import asyncio
 import random
 import threading
 import time
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -127,8 +128,9 @@ class Guest:
         answer, self._answer = self._answer, b""
         return answer
 
-    def execute(self, instance: Instance) -> Outcome:
+    def execute(self, instance: Instance, resident: Callable[[], int]) -> Outcome:
         limits, meter = self._job.limits, self._host.meter
+        meter.resident = resident
         most = _ESCAPED * limits.output + _REPORT
         began = time.perf_counter()
         try:

@@ -1,12 +1,14 @@
 """The threads that scripts run on. An idle one holds a fresh instance, made ahead of need."""
 
 import contextlib
+import mmap
 import os
 import queue
 import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import structlog
 
@@ -26,6 +28,14 @@ class _Worker(threading.Thread):
     cpu_at_start = 0.0
     clock = 0
     demoted = False
+
+    def resident(self) -> int:
+        """Wasmtime does not tell an instance's memory, but its thread has faulted it all in."""
+        try:
+            stat = Path(f"/proc/self/task/{self.native_id}/stat").read_text()
+        except OSError:
+            return 0
+        return int(stat.rpartition(")")[2].split()[7]) * mmap.PAGESIZE
 
 
 class Threads:
@@ -89,7 +99,7 @@ class Threads:
             outcome = Outcome(failure=Failure(kind="internal", message="The sandbox failed."))
             try:
                 if instance is not None:
-                    outcome = guest.execute(instance)
+                    outcome = guest.execute(instance, worker.resident)
             except Exception:
                 structlog.get_logger("toolcell").exception("wasm_run_failed")
             worker.guest = None

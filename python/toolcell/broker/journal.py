@@ -1,0 +1,120 @@
+"""All that a run has asked for and been told: enough to run it again and arrive at the same place.
+
+It holds raw results and unredacted arguments, so it is stored apart from the record, and only
+while the run is paused, is a dry run that can be applied, or is under `record = "full"`.
+"""
+
+import hashlib
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from toolcell.contract import Call, Error, Pending, Request, ToolSpec, Usage
+
+_FORMAT = 1
+
+
+def digest(*parts: Any) -> str:
+    """The same for equal JSON values, whatever the order of their keys."""
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
+
+
+class Entry(Struct, kw_only=True, omit_defaults=True):
+    """One invocation, and what became of it."""
+
+    number: int
+    key: str
+    """The name and arguments as the script gave them. A later attempt finds the entry by this."""
+    line: int | None = None
+    paged: bool = False
+    call: Call | None = None
+    """None for a helper such as `search_tools`."""
+    state: Literal["open", "done", "pending", "cancelled"] = "open"
+    value: bytes = b""
+    error: Literal["ToolError", "ToolDenied"] | None = None
+    message: str = ""
+    hint: str | None = None
+
+    sent: bool = False
+    """A write whose intent is logged. From here on it is never cancelled or made again."""
+    write_key: str = ""
+    counters: tuple[str, ...] = ()
+    digest: str = ""
+    """What an approval of this call is bound to."""
+    pending: Pending | None = None
+    planned: dict[str, Any] | None = None
+
+    order: int | None = None
+    """Its place among the answers that the script received."""
+    sleeps: int = 0
+    """How many sleeps had ended before then."""
+    at_ns: int = 0
+
+    def items(self) -> bytes:
+        """The items of a page, without the keywords for the next."""
+        return bytes(msgspec.json.decode(self.value, type=list[msgspec.Raw])[0])
+
+
+class Program(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What the script saw of the catalog when it started. Skills are by name, as source."""
+
+    tools: tuple[str, ...] = ()
+    servers: tuple[str, ...] = ()
+    writes: frozenset[str] = frozenset()
+    skills: dict[str, str] = {}
+
+
+class Unread(Struct, frozen=True):
+    """The paging arguments that would read a page which the run has not read."""
+
+    server: str
+    tool: str
+    following: dict[str, Any]
+
+
+class Journal(Struct, kw_only=True):
+    """`request` has its policy, engine, mode, seed and clock filled in."""
+
+    request: Request
+    code: str
+    usage: Usage
+    program: Program | None = None
+    client_tools: tuple[ToolSpec, ...] = ()
+    entries: list[Entry] = []
+    sleeps: int = 0
+    elapsed: float = 0.0
+    """Seconds that count towards the timeout."""
+    counts: dict[str, int] = {}
+    repeats: dict[str, int] = {}
+    sources: set[str] = set()
+    unread: list[Unread] = []
+    hidden: set[str] = set()
+    """The values of redacted arguments, which are also hidden elsewhere in the record."""
+    plan: list[str] | None = None
+    """In a run that applies a dry run, the digests of the planned writes not yet made."""
+    applier: str | None = None
+    ending: Error | None = None
+    """Why the host ended the run, if it did."""
+
+    @property
+    def calls(self) -> list[Call]:
+        return [entry.call for entry in self.entries if entry.call]
+
+    def pack(self) -> bytes:
+        # JSON, because MessagePack has no large integers; the results go beside it, uncopied.
+        bare = replace(self, entries=[replace(entry, value=b"") for entry in self.entries])
+        values = [entry.value for entry in self.entries]
+        return msgspec.msgpack.encode((_FORMAT, msgspec.json.encode(bare), values))
+
+    @classmethod
+    def unpack(cls, state: bytes) -> "Journal":
+        """Raises ValueError."""
+        version, body, values = msgspec.msgpack.decode(state, type=tuple[int, bytes, list[bytes]])
+        if version != _FORMAT:
+            raise ValueError("it was stored by a newer version of Toolcell")
+        journal = msgspec.json.decode(body, type=cls)
+        for entry, value in zip(journal.entries, values, strict=True):
+            entry.value = value
+        return journal

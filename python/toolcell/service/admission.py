@@ -1,0 +1,118 @@
+"""Bounds how many runs are in progress, and the memory that they really use."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+import psutil
+
+from toolcell.contract import Error, Refused
+from toolcell.service.attempt import Attempt
+from toolcell.service.settings import Settings
+
+_LOOK_EVERY = 0.05
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_SHED = Error(
+    "limit",
+    "The service is short of memory, and stopped this run because it held the most.",
+    limit="memory",
+    hint="Try again shortly, or hold less data at once.",
+)
+
+
+def default_max_memory() -> int:
+    most = psutil.virtual_memory().total
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            most = min(most, int(Path(path).read_text()))
+    return most * 3 // 4
+
+
+def _private_bytes(pid: int | None) -> int:
+    """Every instance maps the same snapshot, which a plain RSS would count each time."""
+    try:
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
+        return 0
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+class Admission:
+    """A run is refused at once when there is no room: a queue would only hide the overload."""
+
+    def __init__(self, settings: Settings, pids: Callable[[], Collection[int]]) -> None:
+        self.attempts: set[Attempt] = set()
+        self.draining = False
+        self.short_of_memory = False
+        self._most = settings.max_runs
+        self._most_per_tenant = settings.max_runs_per_tenant
+        self._most_memory = settings.max_memory or default_max_memory()
+        self._pids = pids
+        self._taken = 0
+        self._by_tenant: Counter[str | None] = Counter()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._watcher: asyncio.Task[None] | None = None
+
+    @property
+    def running(self) -> int:
+        return self._taken
+
+    def enter(self, tenant: str | None) -> None:
+        """Take a slot, to be given back with `leave`. Raises Refused."""
+        if self.draining:
+            raise Refused(503, "the service is shutting down", retry_after=1)
+        if self.short_of_memory:
+            raise Refused(503, "the service is short of memory", retry_after=1)
+        if self._taken >= self._most:
+            raise Refused(503, f"the service has {self._most} runs in progress", retry_after=1)
+        share = self._most_per_tenant or (self._most if tenant is None else (self._most + 1) // 2)
+        if self._by_tenant[tenant] >= share:
+            raise Refused(429, f"this tenant has {share} runs in progress", retry_after=1)
+        self._taken += 1
+        self._by_tenant[tenant] += 1
+        self._idle.clear()
+        if self._watcher is None or self._watcher.done():
+            self._watcher = asyncio.create_task(self._watch_memory())
+
+    def leave(self, tenant: str | None) -> None:
+        self._taken -= 1
+        self._by_tenant[tenant] -= 1
+        if not self._by_tenant[tenant]:
+            del self._by_tenant[tenant]
+        if not self._taken:
+            self._idle.set()
+
+    def memory_in_use(self) -> int:
+        return sum(map(_private_bytes, [None, *self._pids()]))
+
+    async def _watch_memory(self) -> None:
+        while self._taken or self.short_of_memory:
+            await asyncio.sleep(_LOOK_EVERY)
+            excess = self.memory_in_use() - self._most_memory
+            self.short_of_memory = excess > 0
+            if excess > 0:
+                self._shed(excess)
+
+    def _shed(self, excess: int) -> None:
+        # Those already stopping are counted too, since their memory is about to come back.
+        held = [(attempt.footprint(), attempt) for attempt in self.attempts]
+        for size, attempt in sorted(held, key=lambda pair: -pair[0]):
+            attempt.stop(_SHED)
+            if (excess := excess - size) <= 0:
+                return
+
+    async def drain(self, timeout: float) -> None:
+        """Admit nothing more, give the runs that long to end, and then stop them."""
+        self.draining = True
+        while self._taken:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), timeout)
+            for attempt in list(self.attempts):
+                attempt.stop(Error("interrupted", "The service shut down during the run."))
+                attempt.hurry()
+            timeout = _LOOK_EVERY
+        if self._watcher is not None:
+            self._watcher.cancel()

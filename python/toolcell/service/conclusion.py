@@ -1,0 +1,120 @@
+"""Makes the result of an attempt, in which nothing is incomplete in silence."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from toolcell.broker import Errand, Journal, RunHost, over_limit
+from toolcell.broker.errand import Ended
+from toolcell.catalog.schemas import compile_schema
+from toolcell.contract import MAX_NESTING, Call, Error, Notice, Result, nests_deeper
+from toolcell.engines.base import Outcome
+from toolcell.service.errors import clip, explain
+
+_TRACEBACK = 2000
+_MOST_WARNINGS, _WARNING = 10, 400
+
+
+def _parse(text: str, what: str) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise Ended(Error("contract", clip(f"{what} is not JSON: {error}", 300))) from None
+    if len(text) > 2 * MAX_NESTING and nests_deeper(value, MAX_NESTING):
+        raise Ended(Error("contract", f"{what} nests deeper than {MAX_NESTING} levels."))
+    return value
+
+
+def _value(outcome: Outcome, host: RunHost, journal: Journal, errand: Errand) -> Any:
+    """The script's result. Raises Ended."""
+    output, schema = host.output, journal.request.output_schema
+    if failure := outcome.failure:
+        if failure.limit == "output":
+            output.truncated = True
+        if failure.traceback and output.room > 200:
+            output.write("stderr", clip(failure.traceback, min(_TRACEBACK, output.room // 4)))
+        raise Ended(explain(failure, journal, errand.catalog(), errand.limits))
+    value = None
+    if outcome.result is not None:
+        if not output.reserve(len(outcome.result.encode("utf-8", "replace"))):
+            raise Ended(over_limit("output", errand.limits))
+        value = _parse(outcome.result, "The result")
+    if schema is not None:
+        checked = value
+        if outcome.result is None:
+            checked = _parse(output.text("stdout"), "There is no result, and the printed text")
+        if problem := compile_schema(schema).problem(checked):
+            raise Ended(Error("contract", clip(f"The result breaks output_schema: {problem}", 600)))
+        value = checked
+    return value
+
+
+def _names(calls: list[Call]) -> str:
+    return ", ".join(dict.fromkeys(f"{call.server}.{call.tool}" for call in calls))
+
+
+def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notice]:
+    if result.status == "paused":
+        return
+    made = [c for c in result.calls if c.access == "write" and c.status in ("ok", "unknown")]
+    if made and result.error:
+        message = f"{len(made)} writes were sent before the failure, and stand: {_names(made)}."
+        yield Notice("writes_made", f"{message} Do not repeat them.")
+    if planned := [call for call in result.calls if call.status == "planned"]:
+        message = f"{len(planned)} writes were planned and not sent: {_names(planned)}."
+        yield Notice("dry_run", f"{message} The script got a placeholder for each result.")
+    if journal.plan:
+        message = f"{len(journal.plan)} planned writes were not made: the script did not ask again."
+        yield Notice("plan_unused", message)
+    if result.error:
+        return
+    for name in dict.fromkeys(f"{page.server}.{page.tool}" for page in journal.unread):
+        message = f"{name} has more pages than were read, so the answer may be incomplete."
+        yield Notice("unread_pages", f"{message} paginate(tool, ...) reads them all.")
+    if calls := [entry.call for entry in host.unawaited if entry.call]:
+        yield Notice("never_awaited", f"Started but never awaited: {_names(calls)}. See `calls`.")
+    if calls := [c for c in result.calls if c.status == "cancelled" and c.access == "write"]:
+        yield Notice("cancelled_writes", f"Cancelled before they were sent: {_names(calls)}.")
+
+
+def conclude(
+    outcome: Outcome, host: RunHost, journal: Journal, errand: Errand, early: tuple[Notice, ...]
+) -> Result:
+    """`early` are the warnings from reading the script. Calls still have their arguments."""
+    output, usage = host.output, journal.usage
+    value, error = None, host.ending
+    if output.truncated:
+        error = over_limit("output", errand.limits)
+    elif error is None and not host.paused:
+        try:
+            value = _value(outcome, host, journal, errand)
+        except Ended as ended:
+            error = ended.error
+
+    usage.fuel, usage.fuel_estimated = host.meter.fuel, host.meter.estimated
+    usage.sandbox_ms = round(usage.sandbox_ms + host.meter.seconds * 1000, 3)
+    usage.tool_ms = round(usage.tool_ms, 3)
+    usage.bytes_returned = errand.limits.output - output.room
+    result = Result(
+        id=errand.run_id,
+        status="error" if error else "paused" if host.paused else "ok",
+        stdout=output.text("stdout"),
+        stderr=output.text("stderr"),
+        result=value,
+        truncated=output.truncated,
+        error=error,
+        calls=journal.calls,
+        pending=[entry.pending for entry in journal.entries if entry.pending and not error],
+        usage=usage,
+    )
+    warnings = [*_warnings(result, host, journal), *early, *outcome.warnings]
+    if result.status == "ok" and not (usage.bytes_returned or warnings):
+        message = "The script neither printed nor returned anything. End it with the answer."
+        warnings.append(Notice("no_output", message))
+    result.warnings = [
+        replace(notice, message=clip(notice.message, _WARNING))
+        for notice in warnings[:_MOST_WARNINGS]
+    ]
+    return result

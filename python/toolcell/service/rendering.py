@@ -1,0 +1,57 @@
+"""A result as text for a model, which often reads nothing else."""
+
+from collections import Counter
+
+import msgspec
+
+from toolcell.contract import Call, Result
+
+_FATES = {
+    "ok": "done",
+    "error": "failed",
+    "denied": "denied",
+    "planned": "planned, not sent",
+    "cancelled": "not sent",
+    "unknown": "sent, outcome unknown",
+}
+
+
+def _count(names: list[str]) -> str:
+    return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
+
+
+def _writes(calls: list[Call]) -> str:
+    return _count(
+        [
+            f"{call.server}.{call.tool} ({_FATES[call.status]})"
+            for call in calls
+            if call.access == "write" and call.status in _FATES
+        ]
+    )
+
+
+def render(result: Result) -> str:
+    """Output, result, error, writes and warnings. The arguments of waiting calls are left out."""
+    parts = [result.stdout.rstrip("\n")]
+    if (value := result.result) is not None:
+        parts.append(value if isinstance(value, str) else msgspec.json.encode(value).decode())
+    if result.stderr:
+        parts.append(f"stderr:\n{result.stderr.rstrip()}")
+    if error := result.error:
+        where = f", line {error.line}" if error.line else ""
+        parts.append(f"Error ({error.kind}{where}): {error.message}")
+        parts.append(f"Hint: {error.hint}" if error.hint else "")
+    if writes := _writes(result.calls):
+        parts.append(f"Writes: {writes}")
+    parts += [f"Warning ({notice.kind}): {notice.message}" for notice in result.warnings]
+    if any(call.status == "planned" for call in result.calls):
+        parts.append(f"An approver can apply this dry run: {result.id}")
+    if result.status in ("paused", "running"):
+        names = _count([f"{call.server}.{call.tool}" for call in result.pending])
+        approval = any(call.reason == "approval" for call in result.pending)
+        state = f"is waiting for {'approval of ' * approval}{names}" if names else "is running"
+        parts.append(
+            f"Run {result.id} {state}. Do not submit the script again: it goes on by itself. "
+            f'Tell the user, and later read its outcome with get_run("{result.id}").'
+        )
+    return "\n".join(filter(None, parts))

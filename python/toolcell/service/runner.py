@@ -1,0 +1,123 @@
+"""Takes a run from admission to its record."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from toolcell.broker import Errand, Journal, Tenure
+from toolcell.contract import Error, Refused, Result
+from toolcell.engines.base import Engine
+from toolcell.record import Record
+from toolcell.service.admission import Admission
+from toolcell.service.attempt import Attempt
+from toolcell.service.recording import keep, recorded
+from toolcell.service.records import Records
+from toolcell.service.sandboxes import Sandboxes
+from toolcell.service.toolbox import Toolbox
+from toolcell.store import Lease, Store
+
+
+class Launch(Struct, kw_only=True):
+    """A run that is ready to go. `record.result` is not read."""
+
+    record: Record
+    journal: Journal
+    toolbox: Toolbox
+    first: bool = True
+    offline: bool = False
+    lease: Lease | None = None
+    answers: Mapping[str, str] = {}
+
+
+Claim = Callable[[Launch], Awaitable[Result | None]]
+"""Takes the run in the store. A result in return is the answer, and nothing runs."""
+
+
+class _Caller:
+    attempt: Attempt | None = None
+    gone: Error | None = None
+
+
+class Runner:
+    """Each run has a task of its own, so that a caller who hangs up cannot cut its record short."""
+
+    def __init__(
+        self, store: Store, records: Records, sandboxes: Sandboxes, admission: Admission
+    ) -> None:
+        self._store, self._records = store, records
+        self._sandboxes, self._admission = sandboxes, admission
+        self._tasks: set[asyncio.Task[Result]] = set()
+
+    async def run(
+        self, launch: Launch, claim: Claim | None = None, *, on_hang_up: Error | None
+    ) -> Result:
+        """With no `on_hang_up`, the run goes on without its caller. Raises Refused."""
+        if self._store.full:
+            raise Refused(503, "the store is unavailable, and runs are piling up", retry_after=5)
+        tenant, caller = launch.record.grant.tenant, _Caller()
+        self._admission.enter(tenant)
+        task = asyncio.create_task(self._run(launch, claim, caller))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(lambda task: task.cancelled() or task.exception())
+            caller.gone = on_hang_up
+            if caller.attempt and on_hang_up:
+                caller.attempt.stop(on_hang_up)
+            raise
+
+    async def _run(self, launch: Launch, claim: Claim | None, caller: _Caller) -> Result:
+        try:
+            engine, launch.record.sandbox = await self._sandboxes.get(launch.journal.usage.engine)
+            if claim and (answer := await claim(launch)):
+                return answer
+            return await self._attempt(launch, engine, caller)
+        finally:
+            self._admission.leave(launch.record.grant.tenant)
+
+    async def _attempt(self, launch: Launch, engine: Engine, caller: _Caller) -> Result:
+        record, journal = launch.record, launch.journal
+        errand = self._errand(launch)
+        attempt = caller.attempt = Attempt(errand, journal, engine, first=launch.first)
+        if launch.lease:
+            errand.tenure.hold(launch.lease)
+        if caller.gone:
+            attempt.stop(caller.gone)
+        self._admission.attempts.add(attempt)
+        try:
+            result = await attempt.run()
+        finally:
+            self._admission.attempts.discard(attempt)
+        if not launch.offline:
+            await keep(record, result, journal, errand)
+        return result
+
+    def _errand(self, launch: Launch) -> Errand:
+        record, journal, toolbox = launch.record, launch.journal, launch.toolbox
+        return Errand(
+            run_id=record.id,
+            origin=record.applies or record.id,
+            policy=toolbox.policy,
+            grant=record.grant,
+            limits=record.limits,
+            catalog=toolbox.view(
+                read_only=journal.request.mode == "read", client_tools=journal.client_tools
+            ),
+            upstreams=toolbox.upstreams,
+            tenure=Tenure(self._store, lambda: running(launch)),
+            find_run=self._records.own,
+            approvals={approval.call_id: approval for approval in record.approvals},
+            answers=launch.answers,
+            offline=launch.offline,
+        )
+
+
+def running(launch: Launch) -> Record:
+    """The record of a run that is in progress."""
+    journal = launch.journal
+    result = Result(id=launch.record.id, status="running", usage=replace(journal.usage))
+    return recorded(launch.record, result, journal, launch.toolbox.policy)

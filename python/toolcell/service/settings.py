@@ -1,0 +1,25 @@
+"""How the service runs, as opposed to what scripts may do, which is the policy's to say."""
+
+from msgspec import Struct
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    """Durations are seconds, and sizes bytes."""
+
+    store: str | None = None
+    """`sqlite:///PATH` or `postgresql://…`. The default is a file in the user's data folder."""
+    shared_store: bool = False
+    """Other processes serve from the same SQLite file."""
+    retention: float | None = 30 * 86400.0
+    """How long records are kept. None deletes nothing."""
+    lease: float = 15.0
+    """How long a silent process keeps its runs before they end as `interrupted`."""
+    relist: float = 10.0
+    """How often each server's tools are listed again."""
+    max_runs: int = 1024
+    max_runs_per_tenant: int | None = None
+    """The default is half of `max_runs`, for grants that have a tenant."""
+    max_memory: int | None = None
+    """The default is three quarters of the container's or the machine's memory."""
+    engines_ready: bool = True
+    """Start each policy's engine with the service, not on first use."""
