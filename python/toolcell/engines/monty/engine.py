@@ -1,0 +1,199 @@
+"""The pool of Monty workers, and one run from its checkout to its outcome."""
+
+import asyncio
+import atexit
+import contextlib
+import hashlib
+import os
+import signal
+import time
+
+import pydantic_monty
+from pydantic_monty import (
+    AsyncMonty,
+    AsyncMontySession,
+    MontyCrashedError,
+    MontyError,
+    MontyRuntimeError,
+    MontySyntaxError,
+)
+
+from toolcell.engines.base import EngineUnavailable, Failure, Host, Job, Outcome
+from toolcell.engines.monty import failures
+from toolcell.engines.monty.draft import Unsupported
+from toolcell.engines.monty.fuel import FUEL_PER_SECOND, HAS_CPU_CLOCK, cpu_seconds
+from toolcell.engines.monty.program import Program, build
+from toolcell.engines.monty.session import Ended, Session, shims
+from toolcell.record import Sandbox
+from toolcell.script import TooComplex
+
+_INLINE = 2048
+"""Characters of source that are read on the event loop. More go to a thread."""
+_MAX_IDLE = 16
+_DAY = 86_400
+_GRACE = 0.25
+"""Seconds that one long operation may overrun the fuel before its worker is killed."""
+_QUIET = 0.05
+
+
+class _Exit:
+    """A thread of Monty's that wakes while Python finalises aborts the process."""
+
+    busy_at = float("-inf")
+
+    @classmethod
+    def wait(cls) -> None:
+        time.sleep(max(0, cls.busy_at + _QUIET - time.monotonic()))
+
+
+atexit.register(_Exit.wait)
+
+
+class MontyEngine:
+    """Each run gets a new interpreter, in a worker process that it holds until it ends."""
+
+    def __init__(self) -> None:
+        self._pool: AsyncMonty | None = None
+        self._sandbox: Sandbox | None = None
+        self._starting = asyncio.Lock()
+        self._busy: set[int] = set()
+        self._idle: set[int] = set()
+
+    async def start(self) -> Sandbox:
+        await self._started()
+        if self._sandbox is None:
+            version = pydantic_monty.__version__
+            digest = hashlib.sha256(repr((version, shims())).encode()).hexdigest()
+            self._sandbox = Sandbox("monty", version, digest[:16])
+        return self._sandbox
+
+    async def _started(self) -> AsyncMonty:
+        if self._pool is not None:
+            return self._pool
+        async with self._starting:
+            if self._pool is None:
+                try:
+                    self._pool = await AsyncMonty(
+                        # A run keeps its worker while it waits, so only the service may queue runs.
+                        max_processes=1_000_000,
+                        execution_clock="cpu" if HAS_CPU_CLOCK else "wall",
+                        request_timeout=2 * _DAY,
+                        feed_duration_limit_grace=_GRACE,
+                    ).__aenter__()
+                except (MontyError, OSError, RuntimeError) as error:
+                    raise EngineUnavailable(
+                        f"Monty's worker did not start: {error}. Reinstall pydantic-monty."
+                    ) from error
+                finally:
+                    _Exit.busy_at = time.monotonic()
+            return self._pool
+
+    def pids(self) -> list[int]:
+        """The live workers that have served a run, busy or idle."""
+        self._forget_dead()
+        return [*self._busy, *self._idle]
+
+    def _forget_dead(self) -> None:
+        self._idle = {pid for pid in self._idle if _is_ours(pid)}
+
+    async def close(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            self._idle.clear()
+            try:
+                await pool.__aexit__(None, None, None)
+            finally:
+                _Exit.busy_at = time.monotonic()
+
+    async def run(self, job: Job, host: Host) -> Outcome:
+        host.meter.estimated = True
+        size = len(job.script.code) + sum(len(skill.code) for skill in job.skills.values())
+        try:
+            program = build(job) if size <= _INLINE else await asyncio.to_thread(build, job)
+        except Unsupported as error:
+            return Outcome(failure=failures.unsupported(error.feature, error.line, error.hint))
+        except (TooComplex, UnicodeEncodeError) as error:
+            return Outcome(failure=Failure(kind="syntax", message=f"SyntaxError: {error}"))
+        checkout = (await self._started()).checkout(
+            limits={
+                "max_memory": job.limits.memory,
+                "max_feed_duration_secs": _budget(job),
+                # The host counts tool calls, and everything else costs fuel.
+                "max_suspensions": 2**62,
+            },
+            os_policy={
+                "datetime": "call_host",
+                "sleep": "call_host",
+                "random_start": {"seed": job.seed},
+            },
+            assert_message_annotations=False,
+        )
+        try:
+            async with checkout as worker:
+                return await self._run_on(worker, job, program, host)
+        except (MontyError, OSError, RuntimeError) as error:
+            return Outcome(failure=_broken(error))
+        finally:
+            _Exit.busy_at = time.monotonic()
+
+    async def _run_on(
+        self, worker: AsyncMontySession, job: Job, program: Program, host: Host
+    ) -> Outcome:
+        session = Session(job, program, host)
+        pid = worker.worker_pid
+        if pid is not None:
+            self._idle.discard(pid)
+            self._busy.add(pid)
+        began, cpu_before = time.perf_counter(), cpu_seconds(pid)
+        result = failure = None
+        try:
+            result = await session.run(worker)
+        except Ended as ended:
+            failure = ended.failure
+        except (MontyRuntimeError, MontySyntaxError) as error:
+            spent = time.perf_counter() - began - session.waited >= _budget(job)
+            failure = failures.explain(error, program, job.limits, spent=spent)
+        except MontyCrashedError as error:
+            failure = failures.reached("fuel", job.limits) if error.timed_out else _broken(error)
+        finally:
+            seconds = time.perf_counter() - began - session.waited
+            cpu_after = cpu_seconds(pid)
+            used = seconds if cpu_before is None or cpu_after is None else cpu_after - cpu_before
+            fuel = (
+                job.limits.fuel if failure and failure.limit == "fuel" else used * FUEL_PER_SECOND
+            )
+            host.meter.seconds = seconds
+            host.meter.fuel = min(int(fuel), job.limits.fuel)
+            if pid is not None:
+                self._release(worker, pid, stopped=failure is not None and failure.kind == "limit")
+        return Outcome(result=result, failure=failure, warnings=tuple(session.warnings))
+
+    def _release(self, worker: AsyncMontySession, pid: int, *, stopped: bool) -> None:
+        """The pool never shrinks by itself, and a limit leaves a worker's heap in doubt."""
+        self._busy.discard(pid)
+        if len(self._idle) >= _MAX_IDLE:
+            self._forget_dead()
+        if not stopped and len(self._idle) < _MAX_IDLE:
+            self._idle.add(pid)
+        elif worker.worker_pid == pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _is_ours(pid: int) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return process.ppid() == os.getpid() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _budget(job: Job) -> float:
+    return min(max(job.limits.fuel / FUEL_PER_SECOND, 1e-6), _DAY)
+
+
+def _broken(error: Exception) -> Failure:
+    message = f"Monty's worker process died or failed: {str(error)[:300]}"
+    return Failure(kind="internal", message=message, hint="Run the script again.")

@@ -1,0 +1,162 @@
+"""Turns a job into the code that Monty runs. Nothing that keeps the host safe rests on this."""
+
+from msgspec import Struct
+
+from toolcell.contract import Notice
+from toolcell.engines.base import Job
+from toolcell.engines.monty import laziness, library, statements, tools
+from toolcell.engines.monty.draft import Draft, Unsupported
+from toolcell.script import Script
+from toolcell.script.syntax import parts
+
+MAIN = "<python-input-0>"
+
+# Most results are plain JSON, and this saves them the trip to the host that loads a shim.
+_PLAIN_ENDING = """
+if _tc_v is not None:
+    import json
+    try:
+        _tc_v = json.dumps(_tc_v, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+        _tc_v = len(_tc_v) <= {output} and _tc_v
+    except Exception:
+        from tc_core import finish, link
+        link.ask, link.output = _tc_ask, {output}
+        _tc_v = finish(_tc_v)
+_tc_v"""
+_UNREAD = "_tc_ask('stop', 'unsupported', 'this syntax')\n"
+
+
+class Unit(Struct, frozen=True):
+    """A script or a skill, rewritten."""
+
+    name: str
+    source: str
+    code: str
+    header: tuple[int | None, ...]
+    """For each line put before the source, the line of the source that it is about."""
+
+    def line(self, line_of_code: int) -> int | None:
+        if line_of_code <= len(self.header):
+            return self.header[line_of_code - 1] if line_of_code > 0 else None
+        line = line_of_code - len(self.header)
+        return line if line <= self.source.count("\n") + 1 else None
+
+
+class Program(Struct, frozen=True):
+    """The units, by the file name that Monty reports for each."""
+
+    units: dict[str, Unit]
+    reads_inputs: bool = False
+    warnings: tuple[Notice, ...] = ()
+
+
+def build(job: Job) -> Program:
+    """Raises Unsupported, or TooComplex."""
+    main = Draft(job.script, job, is_skill=False)
+    if main.root.has_error:
+        # Monty words the syntax error. If it finds none, the script must not run unguarded.
+        unit = Unit("script.py", job.script.source, _UNREAD + job.script.source, (None,))
+        return Program({MAIN: unit})
+    _rewrite(main, job)
+    units, notices = {}, list(main.notices)
+    words = set(job.script.words)
+    for name, script in job.skills.items():
+        units[f"/tc_skill_{name}.py"] = _skill(name, script, job, notices)
+        words |= script.words
+    reads_inputs = "inputs" in words or "toolcell" in words
+    first = []
+    if main.shims or job.skills or reads_inputs or job.script.returns:
+        first = _opening(job, reads_inputs)
+        ending = _finish(main)
+    else:
+        ending = _finish_plainly(main, job)
+    units[MAIN] = _unit("script.py", main, first, ending)
+    return Program(units, reads_inputs, tuple(notices))
+
+
+def _rewrite(draft: Draft, job: Job) -> None:
+    library.read_imports(draft)
+    library.rewrite_imports(draft)
+    library.rewrite_names(draft)
+    escapes = tools.bind_names(draft, job)
+    tools.mark_calls(draft, escapes=escapes)
+    statements.rewrite_classes(draft)
+    statements.rewrite_deletes(draft)
+    statements.rewrite_labels(draft)
+    statements.rewrite_async(draft)
+    statements.rewrite_exceptions(draft)
+    laziness.rewrite_iterators(draft, uses_host=tools.uses_tools(draft))
+    laziness.rewrite_generators(draft, job.writes)
+
+
+def _skill(name: str, script: Script, job: Job, notices: list[Notice]) -> Unit:
+    draft = Draft(script, job, is_skill=True)
+    try:
+        if draft.root.has_error:
+            raise Unsupported("this syntax", None)
+        _rewrite(draft, job)
+    except Unsupported as error:
+        raise Unsupported(f"{error.feature}, in the skill {name}", None) from None
+    notices += [Notice(note.kind, f"In the skill {name}: {note.message}") for note in draft.notices]
+    first = ["from tc_core import link as _tc_link; _tc_ask = _tc_link.ask"]
+    return _unit(f"skills/{name}.py", draft, first, "")
+
+
+def _opening(job: Job, reads_inputs: bool) -> list[str]:
+    lines = [
+        "from tc_core import finish as _tc_finish, link as _tc_link",
+        f"_tc_link.ask, _tc_link.output = _tc_ask, {job.limits.output}",
+    ]
+    if reads_inputs:
+        lines.append("import json as _tc_module; _tc_link.inputs = _tc_module.loads(_tc_json)")
+    if job.skills or "skills" in job.script.words:
+        lines.append("import tc_tools as _tc_module; _tc_link.skills = _tc_module.Bag()")
+    for name in job.skills:
+        lines.append(f"import tc_skill_{name} as _tc_module")
+        lines.append(f"_tc_link.skills.{name} = _tc_module.{name}")
+    return lines
+
+
+def _last_expression(draft: Draft) -> tuple[int, int] | None:
+    """In bytes."""
+    if draft.script.last_expression is None:
+        return None
+    start, end = (len(draft.script.code[:at].encode()) for at in draft.script.last_expression)
+    return start, end
+
+
+def _finish(draft: Draft) -> str:
+    for node in draft.nodes["return_statement"]:
+        if draft.scope(node) is None:
+            if values := parts(node):
+                comma = "," if values[0].type == "list_splat" else ""
+                draft.surround(values[0].start_byte, node.end_byte, " _tc_finish((", f"{comma}))")
+            else:
+                draft.replace(node, "return _tc_finish(None)")
+    if last := _last_expression(draft):
+        draft.surround(*last, "_tc_finish((", "))")
+        return ""
+    return "\n\n_tc_finish(None)"
+
+
+def _finish_plainly(draft: Draft, job: Job) -> str:
+    last = _last_expression(draft)
+    prints = {(call.start_byte, call.end_byte) for call in draft.calls_to("print")}
+    if last is None or last in prints:
+        return "\n\nNone"
+    draft.surround(*last, "_tc_v = (", ")")
+    if draft.binds("len") or draft.binds("Exception"):
+        draft.header += [(line, None) for line in _opening(job, reads_inputs=False)]
+        return "\n\n_tc_finish(_tc_v)"
+    return "\n" + _PLAIN_ENDING.format(output=job.limits.output)
+
+
+def _unit(name: str, draft: Draft, first: list[str], ending: str) -> Unit:
+    imports = [
+        f"from tc_{module} import "
+        + ", ".join(f"{name} as _tc_{module}_{name}" for name in sorted(names))
+        for module, names in sorted(draft.shims.items())
+    ]
+    header = [(line, None) for line in first + imports] + draft.header
+    code = "".join(f"{line}\n" for line, _ in header) + draft.code() + ending
+    return Unit(name, draft.script.source, code, tuple(line for _, line in header))

@@ -1,0 +1,276 @@
+"""The boundary: answers each thing that a worker asks for. Nothing that it sends is trusted."""
+
+import asyncio
+import heapq
+import random
+import time
+from collections import deque
+from datetime import UTC, datetime, timedelta, tzinfo
+from functools import cache
+from typing import Any, get_args
+
+from pydantic_monty import (
+    AsyncFunctionSnapshot,
+    AsyncFutureSnapshot,
+    AsyncMontySession,
+    AsyncSnapshot,
+    ExternalResult,
+    MontyComplete,
+)
+
+from toolcell.contract import Notice, Via
+from toolcell.engines.base import NO_CALL, Delivery, Failure, Host, Invocation, Job, Stream
+from toolcell.engines.monty import failures
+from toolcell.engines.monty.gaps import SHIMS, missing_member
+from toolcell.engines.monty.program import MAIN, Program
+from toolcell.limits import MIB
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_VIAS = get_args(Via)
+_NOTHING: ExternalResult = {"return_value": None}
+_FUTURE: ExternalResult = {"future": ...}
+_MAX_WARNINGS = 10
+_MAX_SLEEP = 1e9
+_SPIN_NS = 1_000_000
+_SPINS = 64
+
+
+class Ended(Exception):
+    """The run is over while the script is still suspended."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+@cache
+def shims() -> dict[str, str]:
+    """The only files that a worker can read, by the path that an import asks for."""
+    return {f"/{path.name}": path.read_text("utf-8") for path in sorted(SHIMS.rglob("*.py"))}
+
+
+def _tc_ask() -> None:
+    """Only its name crosses: it is how the shims call the host."""
+
+
+class Session:
+    """One run of one program."""
+
+    def __init__(self, job: Job, program: Program, host: Host) -> None:
+        self.warnings = list(program.warnings)
+        self.waited = 0.0
+        self._job = job
+        self._program = program
+        self._host = host
+        self._brake = asyncio.timeout(None)
+        self._silenced = False
+        self._importing = False
+        self._ids = 0
+        self._spins = 0
+        # Monty numbers its futures. The shims number the calls and gates that they may name again.
+        self._calls: dict[int, int] = {}
+        self._keys: dict[int, int] = {}
+        self._gates: dict[int, int] = {}
+        self._timers: list[tuple[int, int]] = []
+        self._ready: deque[tuple[int, Any]] = deque()
+        self._entropy: random.Random | None = None
+
+    async def run(self, worker: AsyncMontySession) -> str | None:
+        """The result, as JSON text. Raises Ended, or a MontyError."""
+        try:
+            # Monty ignores what a print callback raises. Only a cancellation stops a print loop.
+            async with self._brake:
+                return await self._drive(worker)
+        except TimeoutError:
+            if not self._silenced:
+                raise
+            raise Ended(failures.reached("output", self._job.limits)) from None
+
+    def _print(self, stream: Stream, text: str) -> None:
+        if not self._silenced and not self._host.write(stream, text):
+            self._silenced = True
+            self._brake.reschedule(0)
+
+    async def _drive(self, worker: AsyncMontySession) -> str | None:
+        inputs: dict[str, Any] = {"_tc_ask": _tc_ask}
+        if self._program.reads_inputs:
+            inputs["_tc_json"] = self._job.inputs
+        step = await worker.feed_start(
+            self._program.units[MAIN].code, inputs=inputs, print_callback=self._print, os=self._read
+        )
+        while not isinstance(step, MontyComplete):
+            if self._silenced:
+                raise Ended(failures.reached("output", self._job.limits))
+            step = await self._answer(step)
+        result = step.output
+        if (
+            self._silenced
+            or result is False
+            or (isinstance(result, str) and self._too_long(result))
+        ):
+            raise Ended(failures.reached("output", self._job.limits))
+        if result is not None and not isinstance(result, str):
+            raise Ended(Failure(kind="contract", message="The result is not JSON."))
+        return result
+
+    def _too_long(self, text: str) -> bool:
+        most = self._job.limits.output
+        return len(text) > most or len(text.encode()) > most
+
+    async def _answer(self, step: AsyncSnapshot) -> AsyncSnapshot:
+        if isinstance(step, AsyncFutureSnapshot):
+            future, value = await self._next_settled()
+            return await step.resume({future: {"return_value": value}})
+        if not isinstance(step, AsyncFunctionSnapshot):
+            return await step.resume()  # type: ignore[union-attr]
+        name = step.function_name
+        if step.is_os_function:
+            answer = await self._ambient(name, step)
+            return await (step.resume_auto() if answer is None else step.resume(answer))
+        if name == _tc_ask.__name__:
+            return await step.resume(await self._request(step.args, step.call_id))
+        return await step.resume(
+            {"exc_type": "NameError", "message": f"name {name[:200]!r} is not defined"}
+        )
+
+    def _read(self, *, name: str, args: tuple[Any, ...], **_: Any) -> Any:
+        if name in ("Path.exists", "Path.is_file", "Path.is_dir", "Path.is_symlink"):
+            return False
+        path = str(args[0])[:300] if args else ""
+        if name == "Path.read_text" and self._importing:
+            if path in self._program.units:
+                return self._program.units[path].code
+            if path in shims():
+                return shims()[path]
+        raise FileNotFoundError(f"[Errno 2] No such file or directory: {path!r}")
+
+    async def _request(self, request: tuple[Any, ...], future: int) -> ExternalResult:
+        match request:
+            case "call", str(via), str(name), str(text), int() | None as line, bool(paged):
+                call = self._start(via, name, text, line, paged)
+                while (delivery := await self._wait(call, None)) is None:
+                    pass
+                return {"return_value": _payload(delivery)}
+            case "start", str(via), str(name), str(text), int() | None as line, int(key):
+                call = self._keys[key] = self._start(via, name, text, line, False)
+                self._calls[call] = future
+                return _FUTURE
+            case "cancel", int(key):
+                if (call := self._keys.pop(key, NO_CALL)) in self._calls:
+                    self._host.cancel(call)
+                    self._ready.append((self._calls.pop(call), None))
+            case "gate", int(key):
+                self._gates[key] = future
+                return _FUTURE
+            case "open", int(key) if key in self._gates:
+                self._ready.append((self._gates.pop(key), None))
+            case "never_awaited", str() | None as name, int() | None as line:
+                self._never_awaited(name, line)
+            case "lacks", str(module), str(name), int(line):
+                if feature := missing_member(module, name):
+                    raise Ended(failures.unsupported(feature, _line(line)))
+            case "caught", str(name), str(message):
+                if failure := failures.beyond_script(name, message, self._job.limits, None):
+                    raise Ended(failure)
+            case "stop", "unsupported", str(feature):
+                raise Ended(failures.unsupported(feature))
+            case "stop", "contract", str(message):
+                raise Ended(Failure(kind="contract", message=message[:300]))
+            case _:
+                raise _malformed()
+        return _NOTHING
+
+    def _start(self, via: Any, name: str, text: str, line: int | None, paged: bool) -> int:
+        if via not in _VIAS:
+            raise _malformed()
+        self._ids += 1
+        self._host.start(
+            Invocation(
+                id=self._ids, via=via, name=name, arguments=text, line=_line(line), paged=paged
+            )
+        )
+        return self._ids
+
+    def _never_awaited(self, name: str | None, line: int | None) -> None:
+        if name is None:
+            message = "A task was still running when the script ended, as nothing awaited it."
+        else:
+            where = f" on line {line}" if _line(line) else ""
+            message = f"{name[:100]}(){where} was never awaited, so it did not run."
+        notice = Notice("never_awaited", message)
+        if notice not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
+            self.warnings.append(notice)
+
+    async def _wait(self, only: int | None, until_ns: int | None) -> Delivery | None:
+        began = time.perf_counter()
+        try:
+            return await self._host.wait(only, until_ns)
+        finally:
+            self.waited += time.perf_counter() - began
+
+    async def _next_settled(self) -> tuple[int, Any]:
+        """One future at a time, so that the order of deliveries alone decides the run."""
+        while not self._ready:
+            now = self._host.now_ns
+            due = self._timers[0][0] if self._timers else None
+            if due is None and not self._calls:
+                message = "RuntimeError: the script awaits something that nothing will ever finish"
+                raise Ended(Failure(kind="exception", exception="RuntimeError", message=message))
+            if due is not None and due <= now:
+                self._spins += 1
+                if self._spins % _SPINS:
+                    return heapq.heappop(self._timers)[1], None
+                # A task that spins on `sleep(0)` must not starve the calls and other timers.
+                due = now + _SPIN_NS
+            if delivery := await self._wait(None, due):
+                if delivery.id in self._calls:
+                    return self._calls.pop(delivery.id), _payload(delivery)
+            elif self._timers:
+                return heapq.heappop(self._timers)[1], None
+        return self._ready.popleft()
+
+    async def _ambient(self, name: str, step: AsyncFunctionSnapshot) -> ExternalResult | None:
+        """The clock, sleep, entropy and environment. None leaves a file or an import to `_read`."""
+        self._importing = name == "import"
+        now_ns = self._host.now_ns
+        now = _EPOCH + timedelta(microseconds=now_ns // 1000)
+        value: Any
+        match name, *step.args:
+            case "time.time", *_:
+                value = now_ns / 1e9
+            case "datetime.now", tzinfo() | None as zone:
+                value = now.astimezone(zone) if zone else now.replace(tzinfo=None)
+            case ("date.today",):
+                value = now.date()
+            case "time.sleep", float(seconds):
+                value = await self._wait(NO_CALL, now_ns + _nanoseconds(seconds))
+            case "asyncio.sleep", float(seconds):
+                heapq.heappush(self._timers, (now_ns + _nanoseconds(seconds), step.call_id))
+                return _FUTURE
+            case "os.urandom", int(size):
+                if not 0 <= size <= MIB:
+                    raise Ended(failures.unsupported("os.urandom of more than 1 MiB"))
+                self._entropy = self._entropy or random.Random(f"urandom {self._job.seed}")
+                value = self._entropy.randbytes(size)
+            case "os.getenv", _, default:
+                value = default
+            case ("os.environ",):
+                value = {}
+            case _:
+                return None
+        return {"return_value": value}
+
+
+def _payload(delivery: Delivery) -> bytes | tuple[str, str]:
+    return (delivery.error, delivery.message) if delivery.error else delivery.value
+
+
+def _line(line: int | None) -> int | None:
+    return line if line is not None and 0 < line < 2**31 else None
+
+
+def _nanoseconds(seconds: float) -> int:
+    return round(min(seconds, _MAX_SLEEP) * 1e9) if seconds > 0 else 0
+
+
+def _malformed() -> Ended:
+    return Ended(Failure(kind="internal", message="The sandbox sent a malformed request."))

@@ -1,0 +1,62 @@
+"""`paginate`."""
+
+from tc_core import link
+from tc_tools import LATER, LAZY, Tool, pack, unpack
+
+
+class Pages:
+    """Reads a page only when its first item is wanted."""
+
+    def __init__(self, tool, args, kwargs, line):
+        self.tool = tool
+        self.line = line
+        self.following = pack(args, kwargs)
+        self.asked = set()
+        self.items = []
+        self.position = 0
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        while self.position >= len(self.items):
+            if self.following is None:
+                raise StopIteration
+            self.items = self.turn()
+            self.position = 0
+        self.position += 1
+        return self.items[self.position - 1]
+
+    def turn(self):
+        tool, arguments = self.tool, self.following
+        self.following = None
+        if arguments in self.asked:
+            from tc_errors import tool_error
+
+            message = f"{tool._tc_name} repeated a cursor that it had given before; paging stopped"
+            raise tool_error("ToolError", message, self.line)
+        self.asked.add(arguments)
+        answer = link.ask("call", tool._tc_via, tool._tc_name, arguments, self.line, True)
+        items, keywords = unpack(answer, self.line)
+        if keywords is not None:
+            self.following = pack((), {key: keywords[key] for key in sorted(keywords)})
+        return items
+
+    def rest(self):
+        items = []
+        while self.following is not None:
+            items.extend(self.turn())
+        return items
+
+
+class Paginate(Tool):
+    def __call__(self, tool, /, *args, **kwargs):
+        if isinstance(tool, str):
+            tool = Tool("exact", tool)
+        if type(tool) is not Tool:
+            raise TypeError("paginate takes the tool itself, uncalled: paginate(mcp.server.tool)")
+        pages = Pages(tool, args, kwargs, self._tc_line)
+        if self._tc_mode == LAZY:
+            return pages
+        # Builtins such as `list` cannot wait for the host, so they get pages that are already read.
+        return pages.rest() if self._tc_mode == LATER else iter(pages.rest())
