@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Iterable
 from http import HTTPStatus
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 from aiohttp import hdrs, web
 
-from toolcell.contract import MAX_NESTING, Grant, Refused, Scope
+from toolcell.contract import MAX_NESTING, Grant, Refused, Scope, nests_deeper
 from toolcell.limits import MIB, show_size
 
 T = TypeVar("T")
@@ -183,17 +183,8 @@ def _malformed(text: str, error: msgspec.DecodeError) -> Refused:
 
 def _check_nesting(document: object) -> None:
     for field, value in _fields(document):
-        level: list[Any] = [value] if isinstance(value, dict | list) else []
-        depth = 0
-        while level:
-            if (depth := depth + 1) > MAX_NESTING:
-                raise _too_deep(field[:100])
-            level = [
-                child
-                for parent in level
-                for child in (parent.values() if type(parent) is dict else parent)
-                if type(child) is dict or type(child) is list
-            ]
+        if nests_deeper(value, MAX_NESTING):
+            raise _too_deep(field[:100])
 
 
 def _too_deep(field: str) -> Refused:

@@ -1,0 +1,29 @@
+"""Put the faces together as one aiohttp application."""
+
+from aiohttp import web
+
+from toolcell import bridge, mcp_server
+from toolcell.http import openapi, probes, runs, tools
+from toolcell.http.guard import Guard
+from toolcell.http.options import ServeOptions
+from toolcell.service import Toolcell
+from toolcell.web import MAX_BODY, PATIENCE
+
+
+def create_app(cell: Toolcell, options: ServeOptions) -> web.Application:
+    """The service's routes over a started `cell`, which the caller closes."""
+    guard = Guard(options, several_policies=len(cell.policies) > 1)
+    app = web.Application(
+        middlewares=[guard.middleware()],
+        client_max_size=MAX_BODY,
+        handler_args={"handler_cancellation": True, "auto_decompress": False},
+    )
+    app[PATIENCE] = options.read_timeout
+    runs.mount(app, cell)
+    tools.mount(app, cell)
+    probes.mount(app, cell, guard)
+    mcp_server.mount(app, cell)
+    if (bridge_options := options.bridge_options()) is not None:
+        bridge.mount(app, cell, bridge_options)
+    openapi.mount(app, options)
+    return app

@@ -1,0 +1,107 @@
+"""What every request passes first: `Origin`, `Host`, then its grant."""
+
+from functools import lru_cache
+
+import structlog
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler, Middleware
+
+from toolcell.contract import OWNER, Grant, Refused
+from toolcell.http.options import AUTHORITY, ServeOptions, is_loopback
+from toolcell.web import GRANT, problem
+
+# An orchestrator addresses a replica by its IP, which no list of hosts can foresee.
+_PROBES = frozenset({"/healthz", "/readyz"})
+_PAGES = frozenset({"/openapi.json", "/console"})
+_ANONYMOUS = Grant()
+
+log = structlog.get_logger()
+
+
+class Guard:
+    """Decides who a request is from."""
+
+    def __init__(self, options: ServeOptions, *, several_policies: bool) -> None:
+        self._needs_policy = several_policies
+        self._verifier = options.verifier()
+        self._without_token = _ANONYMOUS if options.anonymous else OWNER
+        self._hosts = frozenset(host.lower() for host in options.allowed_hosts)
+        # A page that rebinds its name to our address still has no token.
+        self._any_host = self._verifier is not None and not self._hosts
+        self._is_ours = lru_cache(256)(self._names_us)
+
+    def _names_us(self, host: str) -> bool:
+        match = AUTHORITY.fullmatch(host.lower())
+        if match is None:
+            return False
+        return match[0] in self._hosts or match["name"] in self._hosts or is_loopback(match["name"])
+
+    def check_host(self, request: web.Request) -> None:
+        """Raises Refused."""
+        if not self._any_host and not self._is_ours(request.headers.get(hdrs.HOST, "")):
+            raise Refused(421, "is not a name of this service; see --allowed-host", field="Host")
+
+    def check_origin(self, request: web.Request) -> None:
+        """Only the service's own pages may call it from a browser. Raises Refused."""
+        for origin in request.headers.getall(hdrs.ORIGIN, ()):
+            scheme, _, authority = origin.lower().partition("://")
+            own = authority == request.headers.get(hdrs.HOST, "").lower()
+            if scheme not in ("http", "https") or not (own or authority in self._hosts):
+                raise Refused(403, "pages from other sites may not call this", field="Origin")
+
+    async def grant(self, request: web.Request) -> Grant:
+        """Raises Refused."""
+        if self._verifier is None:
+            return self._without_token
+        sent = request.headers.getall(hdrs.AUTHORIZATION, [])
+        scheme, _, token = sent[0].partition(" ") if len(sent) == 1 else ("", "", "")
+        if scheme.lower() != "bearer":
+            raise Refused(401, "send one grant, as `Authorization: Bearer TOKEN`")
+        grant = await self._verifier.verify(token.strip())
+        if self._needs_policy and grant.policy is None:
+            raise Refused(
+                401, "the grant needs a `policy` claim, since several policies are loaded"
+            )
+        return grant
+
+    def middleware(self) -> Middleware:
+        """Guards each route, present or added later, and turns each failure into a problem."""
+
+        @web.middleware
+        async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
+            try:
+                self.check_origin(request)
+                path = request.path
+                if path not in _PROBES:
+                    self.check_host(request)
+                    if path not in _PAGES and not path.startswith("/console/"):
+                        request[GRANT] = await self.grant(request)
+                return await handler(request)
+            except (web.HTTPSuccessful, web.HTTPRedirection, ConnectionError):
+                raise
+            except Exception as error:
+                response = _answer(request, error)
+                if request.writer.output_size:
+                    raise ConnectionError("the response had already begun") from error
+                return response
+
+        return guarded
+
+
+def _answer(request: web.Request, error: Exception) -> web.Response:
+    if isinstance(error, Refused):
+        response = problem(error)
+        if error.status == 401 and hdrs.AUTHORIZATION in request.headers:
+            response.headers[hdrs.WWW_AUTHENTICATE] += ', error="invalid_token"'
+        return response
+    if isinstance(error, web.HTTPMethodNotAllowed):
+        allowed = ", ".join(sorted(error.allowed_methods))
+        response = problem(Refused(405, f"this route takes only {allowed}"))
+        response.headers[hdrs.ALLOW] = allowed
+        return response
+    if isinstance(error, web.HTTPNotFound):
+        return problem(Refused(404, "there is no such route; /openapi.json lists them"))
+    if isinstance(error, web.HTTPException):
+        return problem(Refused(error.status, error.reason))
+    log.error("request_failed", method=request.method, path=request.raw_path[:200], exc_info=error)
+    return problem(Refused(500, "the service failed; its log has the cause"))

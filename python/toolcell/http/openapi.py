@@ -1,0 +1,168 @@
+"""`/openapi.json`, generated from the types that the routes read and write."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+import msgspec
+from aiohttp import web
+
+from toolcell.contract import MAX_SCRIPT, Label, Request, Result
+from toolcell.http.options import ServeOptions
+from toolcell.http.probes import Health, Readiness
+from toolcell.http.runs import Decisions
+from toolcell.http.tools import Tools, ToolsQuery
+from toolcell.limits import Limits
+from toolcell.record import Filter, Listing, Record
+from toolcell.web import RUN_ID, Problem, json_response
+
+Schema = dict[str, Any]
+
+
+class _Operation(NamedTuple):
+    name: str
+    summary: str
+    answer: Any = None
+    body: Any = None
+    query: Any = None
+    also: str | None = None
+    public: bool = False
+
+
+_OBJECT = dict[str, Any]
+_OPERATIONS = {
+    "POST /execute": _Operation("execute", "Run a script or a skill.", Result, body=Request),
+    "GET /tools": _Operation(
+        "tools", "The tools that the caller may use.", Tools, query=ToolsQuery, also="text/plain"
+    ),
+    "GET /executions": _Operation("list", "List records, newest first.", Listing, query=Filter),
+    "GET /executions/{id}": _Operation("get", "Read a run's record.", Record),
+    "POST /executions/{id}/resume": _Operation(
+        "resume", "Decide waiting calls, and continue the run.", Result, body=Decisions
+    ),
+    "POST /executions/{id}/apply": _Operation("apply", "Make a dry run's planned writes.", Result),
+    "POST /executions/{id}/cancel": _Operation("cancel", "End a running or paused run.", Result),
+    "POST /executions/{id}/replay": _Operation("replay", "Run again, calling no tool.", Result),
+    "POST /v1/chat/completions": _Operation(
+        "chat", "OpenAI's chat API, with scripts.", _OBJECT, body=_OBJECT, also="text/event-stream"
+    ),
+    "GET /v1/models": _Operation("models", "The models behind the bridge.", _OBJECT),
+    "GET /metrics": _Operation("metrics", "Prometheus metrics.", also="text/plain"),
+    "GET /healthz": _Operation("health", "Whether the process answers.", Health, public=True),
+    "GET /readyz": _Operation("readiness", "Whether runs can start.", Readiness, public=True),
+}
+_REFUSALS = {
+    "4XX": "The request cannot start. With 429, `Retry-After` says when to try again.",
+    "5XX": "With 503, the service is overloaded or stopping; see `Retry-After`.",
+}
+
+# What the service checks beyond the types.
+_REQUEST_RULES: Schema = {
+    "oneOf": [
+        {"required": [field], "properties": {field: {"type": "string"}}}
+        for field in ("code", "skill")
+    ],
+    "properties": {
+        "code": {"maxLength": MAX_SCRIPT},
+        "limits": {"propertyNames": {"enum": list(Limits.__struct_fields__)}},
+    },
+    "examples": [{"code": "print(6 * 7)"}],
+}
+
+
+def _query_parameters(struct: Schema) -> list[Schema]:
+    """A query has no null: an optional key is left out."""
+    return [
+        {
+            "name": name,
+            "in": "query",
+            "schema": next(s for s in field.get("anyOf", [field]) if s.get("type") != "null"),
+        }
+        for name, field in struct["properties"].items()
+    ]
+
+
+def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: Schema) -> Schema:
+    def content(kind: Any, media: str = "application/json") -> Schema:
+        return {media: {"schema": refs[kind]}} if kind is not None else {}
+
+    answer = content(operation.answer) | (content(str, operation.also) if operation.also else {})
+    refusal = content(Problem, "application/problem+json")
+    if path.startswith("/v1/"):
+        refusal |= content(_OBJECT)
+    described: Schema = {
+        "operationId": operation.name,
+        "summary": operation.summary,
+        "parameters": [],
+        "responses": {
+            "200": {"description": "Done. A run's own outcome is its `status`.", "content": answer},
+            **{code: {"description": why, "content": refusal} for code, why in _REFUSALS.items()},
+        },
+    }
+    if operation.public:
+        described["security"] = []
+    if operation.query is not None:
+        described["parameters"] += _query_parameters(named[operation.query.__name__])
+    if "{id}" in path:
+        run_id = {"type": "string", "pattern": f"^{RUN_ID}$"}
+        described["parameters"] += [
+            {"name": "id", "in": "path", "required": True, "schema": run_id}
+        ]
+    if operation.body is not None:
+        described["requestBody"] = {"required": True, "content": content(operation.body)}
+    if operation.body is Request:
+        rules = refs[Request] | _REQUEST_RULES
+        described["requestBody"]["content"] = {"application/json": {"schema": rules}}
+        described["parameters"] += [
+            {"name": "Idempotency-Key", "in": "header", "schema": refs[Label]}
+        ]
+    if operation.answer is Readiness:
+        described["responses"]["503"] = {"description": "Not ready.", "content": answer}
+    return described
+
+
+def document(app: web.Application, *, grants: bool) -> Schema:
+    """OpenAPI 3.1 for the routes that `app` has."""
+    routed = {
+        f"{route.method} {route.resource.canonical}"
+        for route in app.router.routes()
+        if route.resource is not None
+    }
+    operations = {route: op for route, op in _OPERATIONS.items() if route in routed}
+    used = [kind for op in operations.values() for kind in (op.answer, op.body, op.query) if kind]
+    kinds = list(dict.fromkeys([*used, Problem, Label, str]))
+    schemas, named = msgspec.json.schema_components(
+        kinds, ref_template="#/components/schemas/{name}"
+    )
+    refs = dict(zip(kinds, schemas, strict=True))
+    paths: Schema = {}
+    for route, operation in operations.items():
+        method, path = route.split()
+        paths.setdefault(path, {})[method.lower()] = _describe(path, operation, refs, named)
+    return {
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Toolcell",
+            "version": version("toolcell"),
+            "description": "Runs scripts in a sandbox, against the MCP tools that a policy allows. "
+            "`/mcp` and `/sse` speak MCP, and are not described here.",
+        },
+        "paths": paths,
+        "security": [{"grant": []}] if grants else [],
+        "components": {
+            "schemas": named,
+            "securitySchemes": {
+                "grant": {"type": "http", "scheme": "bearer", "bearerFormat": "JWT"}
+            },
+        },
+    }
+
+
+def mount(app: web.Application, options: ServeOptions) -> None:
+    # Built on first use, so that it also holds the routes that are added after this one.
+    built = cache(lambda: document(app, grants=options.verifier() is not None))
+
+    async def openapi(_request: web.Request) -> web.Response:
+        return json_response(built())
+
+    app.router.add_get("/openapi.json", openapi)

@@ -1,0 +1,87 @@
+"""The routes that start, read and steer runs. The service checks scopes and tenancy."""
+
+from collections.abc import Awaitable, Callable
+from typing import Annotated
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from toolcell.contract import Decision, Refused, Request, Result
+from toolcell.http.queries import read_query
+from toolcell.record import Filter
+from toolcell.service import Toolcell
+from toolcell.web import checked_run_id, grant_of, json_response, label, read_json, selection
+
+
+class Decisions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An approver's answers. A pending call that has none goes on waiting."""
+
+    decisions: Annotated[list[Decision], msgspec.Meta(min_length=1, max_length=10_000)]
+
+
+class _NoFields(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
+def _with_selection(asked: Request, request: web.Request) -> Request:
+    """To ignore a session named in a header would loosen `flows` in silence."""
+    for field, value in zip(("session", "policy"), selection(request), strict=True):
+        if value is not None:
+            if getattr(asked, field) not in (None, value):
+                raise Refused(400, "differs from the one in the header or query", field=field)
+            asked = msgspec.structs.replace(asked, **{field: value})
+    return asked
+
+
+def _run_id(request: web.Request) -> str:
+    return checked_run_id(request.match_info["id"])
+
+
+def _private(value: object) -> web.Response:
+    response = json_response(value)
+    response.headers["Cache-Control"] = "no-store"
+    return response
+
+
+def _action(act: Callable[..., Awaitable[Result]]) -> Handler:
+    async def handler(request: web.Request) -> web.Response:
+        if request.body_exists:
+            await read_json(request, _NoFields)
+        return json_response(await act(_run_id(request), grant=grant_of(request)))
+
+    return handler
+
+
+def mount(app: web.Application, cell: Toolcell) -> None:
+    async def execute(request: web.Request) -> web.Response:
+        grant = grant_of(request, "execute")
+        asked = _with_selection(await read_json(request, Request), request)
+        key = label(request, "Idempotency-Key")
+        return json_response(await cell.execute(asked, grant=grant, idempotency_key=key))
+
+    async def listing(request: web.Request) -> web.Response:
+        grant, wanted = grant_of(request), read_query(request, Filter)
+        # Anonymous callers all look alike, so only a run's id keeps it from the others.
+        if grant.subject is None and "audit" not in grant.scopes:
+            raise Refused(403, "an anonymous caller can read a run only by its id")
+        for field, moment in (("since", wanted.since), ("until", wanted.until)):
+            if moment is not None and moment.tzinfo is None:
+                raise Refused(400, "needs a time zone, as in 2026-01-31T09:00:00Z", field=field)
+        return _private(await cell.list(wanted, grant=grant))
+
+    async def record(request: web.Request) -> web.Response:
+        return _private(await cell.get(_run_id(request), grant=grant_of(request)))
+
+    async def resume(request: web.Request) -> web.Response:
+        grant = grant_of(request, "approve")
+        body = await read_json(request, Decisions)
+        return json_response(await cell.resume(_run_id(request), body.decisions, grant=grant))
+
+    app.router.add_post("/execute", execute)
+    app.router.add_get("/executions", listing)
+    app.router.add_get("/executions/{id}", record)
+    app.router.add_post("/executions/{id}/resume", resume)
+    app.router.add_post("/executions/{id}/apply", _action(cell.apply))
+    app.router.add_post("/executions/{id}/cancel", _action(cell.cancel))
+    app.router.add_post("/executions/{id}/replay", _action(cell.replay))

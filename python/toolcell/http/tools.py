@@ -1,0 +1,58 @@
+"""`GET /tools`: what the caller's scripts may call."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from aiohttp import hdrs, web
+
+from toolcell.catalog import Entry
+from toolcell.contract import Label, Refused
+from toolcell.http.queries import read_query
+from toolcell.service import Toolcell
+from toolcell.web import grant_of, json_response, selection
+
+
+class ToolsQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`query` keeps the best matches. Without `format`, `Accept` chooses text or JSON."""
+
+    query: Label | None = None
+    limit: Annotated[int, msgspec.Meta(ge=1, le=100)] = 8
+    format: Literal["text", "json", "pyi"] | None = None
+    policy: Label | None = None
+
+
+class Tools(msgspec.Struct, frozen=True):
+    """The tools and skills that a policy offers to the caller."""
+
+    policy: str
+    tools: list[Entry]
+
+
+def mount(app: web.Application, cell: Toolcell) -> None:
+    async def tools(request: web.Request) -> web.Response:
+        grant, asked = grant_of(request), read_query(request, ToolsQuery)
+        if not grant.scopes:
+            raise Refused(403, "this needs a grant with any one scope")
+        policy = cell.policy_for(selection(request)[1], grant).name
+        catalog = await cell.catalog(policy, grant=grant)
+        wants_json = request.headers.get(hdrs.ACCEPT, "").startswith("application/json")
+        match asked.format or ("json" if wants_json else "text"), asked.query:
+            case "json", query:
+                entries = catalog.entries(query)
+                response = json_response(
+                    Tools(policy, entries[: asked.limit] if query else entries)
+                )
+            case "pyi", None:
+                response = web.Response(text=catalog.stubs())
+            case "pyi", _:
+                raise Refused(400, "cannot narrow the stubs, which are whole", field="query")
+            case _, str(query):
+                response = web.Response(text=catalog.search(query, asked.limit))
+            case _:
+                response = web.Response(text=catalog.reference())
+        # The text comes from tool servers, so a browser must never guess that it is a page.
+        response.headers["X-Content-Type-Options"] = "nosniff"
+        response.headers[hdrs.CACHE_CONTROL] = "no-store"
+        return response
+
+    app.router.add_get("/tools", tools)

@@ -1,0 +1,139 @@
+"""The legacy transport: a stream at `/sse`, and posts to `/messages`."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator
+from functools import partial
+
+import anyio
+import msgspec
+from aiohttp import web
+from anyio.streams.memory import MemoryObjectReceiveStream
+from mcp import types
+from mcp.server.runner import serve_dual_era_loop
+from mcp.shared.message import SessionMessage
+from pydantic import ValidationError
+
+from toolcell.contract import Grant, Refused
+from toolcell.grants import seconds_left
+from toolcell.mcp_server.caller import Caller, caller_of, fingerprint
+from toolcell.mcp_server.changes import LIST_CHANGED
+from toolcell.mcp_server.events import EventStream, OpenStreams
+from toolcell.mcp_server.messages import Message, read_message, rejection
+from toolcell.mcp_server.tool import ExecutePython
+from toolcell.web import grant_of
+
+MAX_UNANSWERED = 256
+
+
+class _Link:
+    """One open stream, and the requests that still await an answer on it."""
+
+    def __init__(self, caller: Caller, stream: EventStream) -> None:
+        self._caller = caller
+        self._stream = stream
+        self.owner = fingerprint(caller.grant)
+        self._posts, self._posted = anyio.create_memory_object_stream[SessionMessage | Exception](
+            MAX_UNANSWERED
+        )
+        self._initialized = False
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._unanswered: set[int | str] = set()
+        caller.on_initialized = self._on_initialized
+
+    def _on_initialized(self) -> None:
+        self._initialized = True
+
+    def accept(self, grant: Grant, message: Message, checked: types.JSONRPCMessage) -> None:
+        """Raises Refused."""
+        asked = message.id if message.method is not None else None
+        if asked in self._unanswered:
+            raise Refused(409, "is that of a request still in flight", field="id")
+        try:
+            if asked is not None and len(self._unanswered) >= MAX_UNANSWERED:
+                raise anyio.WouldBlock
+            self._posts.send_nowait(SessionMessage(checked))
+        except anyio.WouldBlock:
+            raise Refused(429, "too many requests are in flight on this stream") from None
+        if (seconds_left(grant) or 0) > (seconds_left(self._caller.grant) or 0):
+            self._caller.grant = grant
+        if asked is not None:
+            self._unanswered.add(asked)
+            self._idle.clear()
+        self._settle(message.cancels)
+
+    async def serve(self, tool: ExecutePython, changes: AsyncIterator[None]) -> None:
+        replies, outgoing = anyio.create_memory_object_stream[SessionMessage]()
+        dispatch = partial(
+            serve_dual_era_loop, lifespan_state=self._caller, init_options=tool.handshake
+        )
+        with replies, outgoing:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._relay, outgoing)
+                tasks.start_soon(dispatch, tool.server, self._posted, replies)
+                async for _ in changes:
+                    if self._initialized:
+                        await self._stream.send(LIST_CHANGED)
+                # The grant has expired or the server is stopping. Runs that began still get
+                # their answers, since they may have written.
+                await self._idle.wait()
+                tasks.cancel_scope.cancel()
+
+    def close(self) -> None:
+        self._posts.close()
+        self._posted.close()
+
+    async def _relay(self, outgoing: MemoryObjectReceiveStream[SessionMessage]) -> None:
+        async for item in outgoing:
+            message = item.message
+            await self._stream.send(message.model_dump(by_alias=True, exclude_unset=True))
+            if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
+                self._settle(message.id)
+
+    def _settle(self, request_id: int | str | None) -> None:
+        self._unanswered -= {request_id}
+        if not self._unanswered:
+            self._idle.set()
+
+
+class LegacySse:
+    """The handlers of `/sse` and `/messages`. A stream's posts must reach the same process."""
+
+    def __init__(self, tool: ExecutePython, streams: OpenStreams) -> None:
+        self._tool = tool
+        self._streams = streams
+        self._links: dict[str, _Link] = {}
+
+    async def get(self, request: web.Request) -> web.StreamResponse:
+        caller = caller_of(self._tool.cell, request)
+        link_id = secrets.token_hex(16)
+        with self._streams.slot(caller.grant.tenant), EventStream(request) as stream:
+            async with self._tool.changes.watch(caller) as changes:
+                link = self._links[link_id] = _Link(caller, stream)
+                try:
+                    # Relative, so that it also holds behind a proxy that adds a path prefix.
+                    address = f"messages?session_id={link_id}".encode()
+                    response = await stream.event(b"endpoint", address)
+                    await link.serve(self._tool, changes)
+                finally:
+                    self._links.pop(link_id).close()
+        return response
+
+    async def post(self, request: web.Request) -> web.Response:
+        grant = grant_of(request, "execute")
+        message = await read_message(request)
+        link = self._links.get(request.query.get("session_id", ""))
+        if link is None or link.owner != fingerprint(grant):
+            raise Refused(404, "names no stream that this grant opened", field="session_id")
+        if not isinstance(message, Message):
+            return message
+        fields = msgspec.structs.asdict(message)
+        try:
+            checked = types.jsonrpc_message_adapter.validate_python(
+                {name: value for name, value in fields.items() if value is not None}
+            )
+        except ValidationError:
+            return rejection(None, types.INVALID_REQUEST, "This is not a JSON-RPC message.")
+        link.accept(grant, message, checked)
+        return web.Response(status=202)

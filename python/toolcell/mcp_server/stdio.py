@@ -1,0 +1,48 @@
+"""MCP on standard input and output."""
+
+import anyio
+from mcp import types
+from mcp.server.runner import serve_dual_era_loop
+from mcp.server.stdio import stdio_server
+from mcp.shared.message import SessionMessage
+
+from toolcell.contract import OWNER, Grant
+from toolcell.mcp_server.caller import Caller
+from toolcell.mcp_server.changes import LIST_CHANGED
+from toolcell.mcp_server.tool import ExecutePython
+from toolcell.service import Toolcell
+from toolcell.web import checked_label
+
+
+async def serve_stdio(
+    cell: Toolcell, policy: str | None = None, session: str | None = None, grant: Grant = OWNER
+) -> None:
+    """Serve one client until it closes standard input. `cell` must be started.
+
+    Raises Refused if the policy or the session cannot be used.
+    """
+    tool = ExecutePython(cell)
+    initialized = anyio.Event()
+    caller = Caller(
+        grant=grant,
+        policy=cell.policy_for(policy, grant).name,
+        session=session if session is None else checked_label(session, "session"),
+        on_initialized=initialized.set,
+    )
+    async with (
+        tool.changes.watch(caller) as changes,
+        stdio_server() as (incoming, outgoing),
+        anyio.create_task_group() as tasks,
+    ):
+
+        async def announce() -> None:
+            # A 2026 client never sets this: it asks for notices with `subscriptions/listen`.
+            await initialized.wait()
+            async for _ in changes:
+                await outgoing.send(SessionMessage(types.JSONRPCNotification(**LIST_CHANGED)))
+
+        tasks.start_soon(announce)
+        await serve_dual_era_loop(
+            tool.server, incoming, outgoing, lifespan_state=caller, init_options=tool.handshake
+        )
+        tasks.cancel_scope.cancel()

@@ -1,0 +1,186 @@
+"""The `execute_python` tool, apart from any transport."""
+
+import asyncio
+from collections.abc import Coroutine
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+import msgspec
+from mcp import MCPError, types
+from mcp.server import NotificationOptions, Server
+from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
+from pydantic import ValidationError
+
+from toolcell.contract import Refused, Request, Result
+from toolcell.mcp_server.caller import Caller, Context
+from toolcell.mcp_server.changes import Changes
+from toolcell.mcp_server.questions import can_ask, decisions, questions
+from toolcell.service import Toolcell, render
+from toolcell.web import checked_label, checked_run_id, misfit
+
+NAME = "execute_python"
+ANSWER_TIMEOUT = 600
+
+_INPUT_SCHEMA = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "description": "The Python script to run."}},
+    "required": ["code"],
+}
+
+
+class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
+    code: str
+
+
+class ExecutePython:
+    """The SDK's server for one Toolcell. A transport drives `server` on behalf of a Caller."""
+
+    def __init__(self, cell: Toolcell) -> None:
+        self.cell = cell
+        self.changes = Changes(cell)
+        self.server: Server[Caller] = Server(
+            "toolcell",
+            version=version("toolcell"),
+            on_list_tools=self._list,
+            on_call_tool=self._call,
+            on_subscriptions_listen=self._listen,
+        )
+        self.server.add_notification_handler(
+            "notifications/initialized", types.NotificationParams, _initialized
+        )
+        self.handshake = self.server.create_initialization_options(
+            NotificationOptions(tools_changed=True)
+        )
+
+    async def _list(self, context: Context, _params: object) -> types.ListToolsResult:
+        caller = context.lifespan_context
+        try:
+            catalog = await self.cell.catalog(caller.policy, grant=caller.current_grant())
+        except Refused as refused:
+            raise MCPError(types.INVALID_REQUEST, str(refused)) from None
+        read_only = all(tool.rule.access == "read" for tool in catalog.tools)
+        tool = types.Tool(
+            name=NAME,
+            description=catalog.instructions(),
+            input_schema=_INPUT_SCHEMA,
+            annotations=types.ToolAnnotations(read_only_hint=read_only),
+        )
+        return types.ListToolsResult(tools=[tool])
+
+    async def _call(
+        self, context: Context, params: types.CallToolRequestParams
+    ) -> types.CallToolResult | types.InputRequiredResult:
+        if params.name != NAME:
+            raise MCPError(types.INVALID_PARAMS, f"The only tool is {NAME}(code).")
+        caller = context.lifespan_context
+        asking = can_ask(context.session.client_capabilities)
+        modern = context.protocol_version in MODERN_PROTOCOL_VERSIONS
+        try:
+            if modern and params.request_state is not None:
+                answers = params.input_responses or {}
+                run_id = checked_run_id(params.request_state)
+                result, settled = await self._confirm(caller, run_id, answers)
+                asking = asking and settled
+            else:
+                result = await self._execute(caller, params.arguments or {})
+        except Refused as refused:
+            wait = f" Try again in {refused.retry_after}s." if refused.retry_after else ""
+            return _text(f"Error: {refused}.{wait}", failed=True)
+        while asking and (forms := questions(result)):
+            if modern:
+                asks = {key: types.ElicitRequest(params=form) for key, form in forms.items()}
+                return types.InputRequiredResult(input_requests=dict(asks), request_state=result.id)
+            try:
+                replies = await _ask(context, forms)
+                result, asking = await self._confirm(caller, result.id, replies)
+            except Refused:
+                # The run exists and may have written, so the model is told of it, not of this.
+                break
+        answer = _text(render(result), failed=result.status == "error")
+        answer.meta = {"toolcell/run": {"id": result.id, "status": result.status}}
+        return answer
+
+    async def _execute(self, caller: Caller, arguments: dict[str, Any]) -> Result:
+        try:
+            code = msgspec.convert(arguments, _Arguments).code
+        except msgspec.ValidationError as error:
+            raise Refused(400, f"{misfit(error)}; call {NAME}(code=<the script>)") from None
+        request = Request(code=code, policy=caller.policy, session=caller.session)
+        return await _cancelled_once(self.cell.execute(request, grant=caller.current_grant()))
+
+    async def _confirm(
+        self, caller: Caller, run_id: str, answers: dict[str, Any]
+    ) -> tuple[Result, bool]:
+        """The run after the user's answers, and whether it is worth asking any more."""
+        grant = caller.current_grant()
+        for call_id in answers:
+            checked_label(call_id, "inputResponses")
+        if decided := decisions(answers):
+            try:
+                result = await _cancelled_once(self.cell.confirm(run_id, decided, grant=grant))
+            except Refused as refused:
+                # An approver, an expiry or an earlier copy of this answer came first.
+                if refused.status != 409:
+                    raise
+            else:
+                return result, len(decided) == len(answers)
+        return (await self.cell.get(run_id, grant=grant)).result, False
+
+    async def _listen(
+        self, context: Context, params: types.SubscriptionsListenRequestParams
+    ) -> types.SubscriptionsListenResult:
+        wanted = params.notifications.tools_list_changed or None
+        meta: dict[str, Any] = {SUBSCRIPTION_ID_META_KEY: context.request_id}
+        honoured = types.SubscriptionsAcknowledgedNotificationParams(
+            notifications=types.SubscriptionFilter(tools_list_changed=wanted), _meta=meta
+        )
+        notice = types.ToolListChangedNotification(params=types.NotificationParams(_meta=meta))
+        async with self.changes.watch(context.lifespan_context) as changes:
+            await context.session.send_notification(
+                types.SubscriptionsAcknowledgedNotification(params=honoured), context.request_id
+            )
+            async for _ in changes:
+                if wanted:
+                    await context.session.send_notification(notice, context.request_id)
+        return types.SubscriptionsListenResult(_meta=meta)
+
+
+async def _initialized(context: Context, _params: object) -> None:
+    if tell := context.lifespan_context.on_initialized:
+        tell()
+
+
+def _text(text: str, *, failed: bool) -> types.CallToolResult:
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
+
+
+async def _ask(
+    context: Context, forms: dict[str, types.ElicitRequestFormParams]
+) -> dict[str, types.ElicitResult]:
+    """Put the forms to the user in turn. Once one is dismissed or fails, so are the rest."""
+    answers = dict.fromkeys(forms, types.ElicitResult(action="cancel"))
+    for call_id, form in forms.items():
+        try:
+            with anyio.fail_after(ANSWER_TIMEOUT):
+                answers[call_id] = await context.session.elicit_form(
+                    form.message, form.requested_schema, context.request_id
+                )
+        except (MCPError, ValidationError, TimeoutError):
+            break
+        if answers[call_id].action == "cancel":
+            break
+    return answers
+
+
+async def _cancelled_once(work: Coroutine[Any, Any, Result]) -> Result:
+    """The SDK cancels at every await, which would cut short a run that is recording its end."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.cancel()
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([task])
+        raise

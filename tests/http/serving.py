@@ -1,0 +1,50 @@
+"""Serve a Toolcell on a free loopback port.
+
+async with serving(cell, secret=SECRET) as url:      # any ServeOptions; the cell is started
+async with client(url, token(scopes=["audit"])) as http:
+    await http.post("/execute", json={"code": "1"})
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import aiohttp
+
+from toolcell import grants
+from toolcell.http import ServeOptions, listening
+from toolcell.policy import parse_policy
+from toolcell.service import Settings, Toolcell
+
+SECRET = "a secret that is only for tests, and long enough"
+
+
+def serving(cell: Toolcell, **options) -> contextlib.AbstractAsyncContextManager[str]:
+    return listening(cell, ServeOptions(port=0, **options))
+
+
+def token(subject: str = "agent", **grant) -> str:
+    return grants.issue(SECRET, subject=subject, **grant)
+
+
+def bearer(grant: str | None) -> dict[str, str]:
+    return {"Authorization": f"Bearer {grant}"} if grant else {}
+
+
+def client(url: str, grant: str | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(url, headers=bearer(grant), timeout=aiohttp.ClientTimeout(60))
+
+
+def new_cell(folder: Path, policies: dict[str, str], **settings) -> Toolcell:
+    """A Toolcell that is not yet started, with its store in `folder`."""
+    parsed = {name: parse_policy(text, name=name) for name, text in policies.items()}
+    return Toolcell(parsed, Settings(store=f"sqlite:///{folder / 'runs.db'}", **settings))
+
+
+async def until(holds: Callable[[], Awaitable[object]], seconds: float = 30):
+    """The first true value of something that another process changes."""
+    async with asyncio.timeout(seconds):
+        while not (value := await holds()):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    return value
