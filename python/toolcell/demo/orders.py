@@ -190,8 +190,11 @@ def _sse_app(server: Server[Any]) -> Starlette:
     transport = SseServerTransport("/messages/", security_settings=loopback)
 
     async def stream(request: Request) -> Response:
-        async with transport.connect_sse(request.scope, request.receive, request._send) as streams:
-            await server.run(*streams, server.create_initialization_options())
+        async with transport.connect_sse(request.scope, request.receive, request._send) as (
+            read,
+            write,
+        ):
+            await server.run(read, write, server.create_initialization_options())
         return Response()
 
     return Starlette(
@@ -200,8 +203,8 @@ def _sse_app(server: Server[Any]) -> Starlette:
 
 
 async def _serve_stdio(server: Server[Any]) -> None:
-    async with stdio_server() as streams:
-        await server.run(*streams, server.create_initialization_options())
+    async with stdio_server() as (read, write):
+        await server.run(read, write, server.create_initialization_options())
 
 
 def main() -> None:

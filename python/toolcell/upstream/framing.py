@@ -1,6 +1,7 @@
 """Cut a server's byte stream into messages, holding no more than a caller has allowed."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ FREE_SIZE = 64 * KIB
 MAX_SKIPPED = 256 * MIB
 
 _EDGE = 128
+# Tells a reply from a notification, or from a stray print on standard output.
+_REPLY = re.compile(rb'\s*\{\s*(?:"jsonrpc"\s*:\s*"2\.0"\s*,\s*)?"(?:result|error)"')
 
 
 class _Waiter(NamedTuple):
@@ -94,17 +97,23 @@ class Inbox:
             self._settle(request, frame if tail is None else TooLarge("sent too large a reply"))
         elif tail is None:
             self._route(frame)
-        elif b'"method"' not in frame and frame.lstrip().startswith(b"{"):
-            if (request := reply_id(b"", tail)) is None and self._waiters:
-                raise Broken("sent too large a message, and it named no request")
-            self._settle(request, TooLarge("sent too large a reply"))
+        else:
+            self._blame(frame, tail, TooLarge("sent too large a reply"))
+
+    def _blame(self, head: bytes, tail: bytes, error: UpstreamError) -> None:
+        """Fail the request whose reply this unreadable message was, if it was one."""
+        if (request := reply_id(b"", tail)) is not None:
+            self._settle(request, error)
+        elif self._waiters and _REPLY.match(head):
+            if self._shared:
+                raise Broken(f"{error}, and it named no request")
+            self._settle(next(iter(self._waiters)), error)
 
     def _route(self, frame: bytes) -> None:
         try:
             address = decode(frame, ADDRESS)
         except Unanswered as error:
-            # With no id it is most likely a stray print on standard output.
-            self._settle(reply_id(b"", frame[-_EDGE:]), error)
+            self._blame(frame[:_EDGE], frame[-_EDGE:], error)
             return
         if address.method is not None:
             self._on_message(address)

@@ -55,7 +55,7 @@ class Masker:
 
     def _suspects(self, data: bytes) -> list[re.Pattern[str]]:
         secrets = self._tokens + self._fixed
-        if secrets and not _ESCAPED_ALPHANUMERIC.search(data):
+        if secrets and not (b"\\" in data and _ESCAPED_ALPHANUMERIC.search(data)):
             secrets = [secret for secret in secrets if secret.core in data]
         return [secret.pattern for secret in secrets]
 

@@ -8,11 +8,12 @@ from msgspec import Raw, Struct
 from toolcell.upstream.errors import Unanswered
 from toolcell.upstream.masking import Masker
 from toolcell.upstream.messages import Response, decode, result_of
+from toolcell.upstream.slices import is_long_list, unescape
 
 MAX_ERROR = 4000
 
 _NULL = b"null"
-_CONTAINER = re.compile(r"\ufeff?[ \t\r\n]*(?=[\[{])")
+_CONTAINER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*(?=[\[{])")
 
 
 class Reply(Struct, frozen=True):
@@ -60,22 +61,24 @@ def _first(value: Raw) -> bytes:
     return bytes(memoryview(value)[:1])
 
 
-def _held_json(text: str) -> bytes | None:
-    if opening := _CONTAINER.match(text):
-        try:
-            return bytes(decode(text[opening.end() :].encode("utf-8", "replace"), _RAW))
-        except Unanswered:
-            pass
-    return None
+def _held_json(text: bytes) -> bytes | None:
+    if not (opening := _CONTAINER.match(text)):
+        return None
+    text = text[opening.end() :].rstrip(b" \t\r\n")
+    try:
+        return text if is_long_list(text) else bytes(decode(text, _RAW))
+    except Unanswered:
+        return None
 
 
 def decode_text(text: str) -> bytes:
     """JSON for a tool's text: the object or array that it holds, or else the string itself."""
-    return _held_json(text) or msgspec.json.encode(text.encode("utf-8", "replace").decode())
+    encoded = text.encode("utf-8", "replace")
+    return _held_json(encoded) or msgspec.json.encode(encoded.decode())
 
 
 def _plain(value: Raw, parse: bool) -> bytes:
-    held = _held_json(_STRING.decode(value)) if parse and _first(value) == b'"' else None
+    held = _held_json(unescape(value)) if parse and _first(value) == b'"' else None
     return held or bytes(value)
 
 

@@ -1,0 +1,44 @@
+import json
+
+import pytest
+
+from toolcell.limits import KIB, MIB
+from toolcell.upstream import TooLarge
+from toolcell.upstream.framing import Events, Inbox
+from toolcell.upstream.messages import reply_id
+
+STREAM = (
+    '\ufeffdata: {"method":"first"}\n\n: a comment\nevent: other\ndata: {"id":1,"result":0}\n\n'
+    'id: 7\nevent: message\ndata:{"id":1,\ndata: "result":"é"}\n\n'
+)
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
+async def test_events_do_not_depend_on_line_endings_or_on_how_bytes_arrive(ending, size):
+    heard = []
+    inbox = Inbox(heard.append, shared=True)
+    reply = inbox.expect(1, KIB)
+    events = Events(inbox)
+    data = STREAM.replace("\n", ending).encode()
+    for start in range(0, len(data), size):
+        events.feed(data[start : start + size])
+    assert json.loads(reply.result())["result"] == "é"
+    assert [message.method for message in heard] == ["first"]
+    assert events.last_id == "7"
+
+
+async def test_a_reply_is_held_to_its_own_callers_cap_before_it_ends():
+    inbox = Inbox(print, shared=True)
+    small, large = inbox.expect(1, KIB), inbox.expect(2, 100 * MIB)
+    inbox.add(b'{"id":1,"result":"' + b"x" * MIB)
+    assert isinstance(small.result(), TooLarge)
+    assert not large.done()
+
+
+@pytest.mark.parametrize(
+    "message",
+    [b'{"result":{"a":1,"id":5}}', b'{"id":5,"method":"ping"}', b'{"result":",\\"id\\":5}"}'],
+)
+def test_data_cannot_pose_as_a_replys_id(message):
+    assert reply_id(message, message) is None

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from toolcell.upstream import decode_text
+from toolcell.upstream.masking import Masker
+from toolcell.upstream.results import MAX_ERROR, read_reply
+
+
+def read(result, *, wrapped=False, secrets=()):
+    frame = json.dumps({"id": 1, "result": result}).encode()
+    return read_reply(frame, wrapped=wrapped, parse=True, masker=Masker(secrets))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "00123",
+        "12",
+        "true",
+        "null",
+        '"a"',
+        "",
+        "{",
+        "[1] ok",
+        "[INFO] up",
+        '{"a": NaN}',
+        "[" * 9999,
+    ],
+    ids=lambda text: text[:12],
+)
+def test_text_that_is_no_object_or_array_stays_a_string(text):
+    assert json.loads(decode_text(text)) == text
+
+
+@pytest.mark.parametrize("before", ["", " \r\n", "\ufeff"])
+def test_json_text_passes_through_with_its_numbers_as_written(before):
+    text = '[1234567890123456789012345678901234567890, 1.10, "é"]'
+    assert decode_text(before + text + "\n") == text.encode()
+
+
+def test_a_lone_surrogate_in_text_does_not_raise():
+    assert json.loads(decode_text("a\ud800")) == "a?"
+    assert json.loads(decode_text('["\\ud800"]')) == ["\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("structured", "wrapped", "value"),
+    [
+        ({"result": [1]}, True, [1]),
+        ({"result": None}, True, None),
+        ({"result": [1]}, False, {"result": [1]}),
+        ({"result": 1, "more": 2}, True, {"result": 1, "more": 2}),
+        ({"content": "[1]"}, False, {"content": "[1]"}),
+        ([1], True, [1]),
+        ({}, False, {}),
+        (0, False, 0),
+        (None, False, "the text"),
+    ],
+)
+def test_structured_content_wins_and_only_a_wrapper_is_removed(structured, wrapped, value):
+    result = {"content": [{"type": "text", "text": "the text"}], "structuredContent": structured}
+    assert json.loads(read(result, wrapped=wrapped).value) == value
+
+
+def test_no_content_is_none():
+    assert read({"content": []}).value == read({}).value == b"null"
+
+
+def test_an_error_always_says_something():
+    assert read({"isError": True}).error == "the tool failed and gave no reason"
+    assert read({"isError": True, "structuredContent": {"code": 7}}).error == '{"code": 7}'
+    assert "more input" in read({"resultType": "input_required", "requestState": "s"}).error
+
+
+def test_a_long_error_is_masked_before_it_is_cut():
+    text = "x" * (MAX_ERROR - 8) + "hunter2-hunter2" + "y" * 100
+    result = {"isError": True, "content": [{"type": "text", "text": text}]}
+    assert read(result, secrets=["hunter2-hunter2"]).error.endswith("x[masked]…")
+
+
+def test_the_package_imports_no_client_until_a_server_is_used():
+    probe = "import sys, toolcell.upstream; print({'mcp', 'aiohttp', 'httpx2'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True) == "set()\n"
