@@ -170,7 +170,7 @@ def resume(
     if run.deadline <= now(connection):
         raise Conflict(f"run {run.id} has expired")
     approvals.decide(connection, run.id, decisions, by)
-    state = states.load(connection, run.id) or b""
+    state = states.load_locked(connection, run.id)
     deadline = clock(connection) + lease.millis
     _change(connection, run.id, status="running", holder=lease.holder, deadline=deadline)
     return reading.load(connection, run.id), state

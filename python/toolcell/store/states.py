@@ -22,6 +22,15 @@ def load(connection: Connection, run: str) -> bytes | None:
     return b"".join(parts) if parts else None
 
 
+def load_locked(connection: Connection, run: str) -> bytes:
+    """Part by part, so that the holder of the run's lock never looks stalled to PostgreSQL."""
+    query = select(states.c.data).where(states.c.run_id == run)
+    parts: list[bytes] = []
+    while part := connection.scalar(query.where(states.c.part == len(parts))):
+        parts.append(part)
+    return b"".join(parts)
+
+
 def size(connection: Connection, run: str) -> int:
     """An upper bound, in bytes."""
     return PART * len(connection.scalars(select(states.c.part).where(states.c.run_id == run)).all())
