@@ -286,7 +286,9 @@ def _open(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[Raw | 
     for option, fact in (("next_key", "cursor"), ("more_key", "more")):
         if option in options:
             raw = _at(top, options[option])
-            if raw is None and _BEFORE not in options and (fact == "more" or facts.get("more")):
+            # A last page may leave its cursor out, but then nothing else says that there is more.
+            expected = fact == "more" or facts.get("more") or facts.get("cursor")
+            if raw is None and _BEFORE not in options and expected:
                 raise PagingError(f"paginate: the result has no key {quoted(options[option])}")
             if fact == "cursor":
                 facts = {"more": facts.get("more")}

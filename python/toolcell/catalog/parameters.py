@@ -24,7 +24,7 @@ from toolcell.catalog.types import (
 
 _MAX_PARAMETERS = 500
 _JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
-_OPENERS = ("additionalProperties", "patternProperties", "anyOf", "oneOf", "if", "dependentSchemas")
+_CONDITIONS = ("anyOf", "oneOf", "if", "dependentSchemas")
 
 
 class Misfit(Exception):
@@ -39,6 +39,8 @@ class Parameter(Struct, frozen=True, kw_only=True):
     type: Type
     required: bool
     schema: Schema
+    constrained: bool = False
+    """The policy has a rule on it, and so denies a call that leaves it out."""
 
     @property
     def default(self) -> str | None:
@@ -54,7 +56,7 @@ class Parameter(Struct, frozen=True, kw_only=True):
         kind = show(self.type, width)
         if self.python is None:
             return f"**{{{quoted(self.wire, 256)}{'' if self.required else '?'}: {kind}}}"
-        if self.required:
+        if self.required or self.constrained:
             return f"{self.python}: {kind}"
         if self.default in (None, "None"):
             return f"{self.python}?: {kind.removesuffix('|None')}"
@@ -64,7 +66,9 @@ class Parameter(Struct, frozen=True, kw_only=True):
 class Parameters:
     """What a script may pass. The `bound` parameters are the host's, and are left out."""
 
-    def __init__(self, schema: Schema, bound: Collection[str] = ()) -> None:
+    def __init__(
+        self, schema: Schema, bound: Collection[str] = (), constrained: Collection[str] = ()
+    ) -> None:
         self._schema = schema
         self._flat = flat = flatten(schema, schema)
         self.bound = frozenset(bound)
@@ -80,17 +84,12 @@ class Parameters:
                 type=reader.read(sub),
                 required=wire in required,
                 schema=sub if isinstance(sub, dict) else {},
+                constrained=wire in constrained,
             )
             for wire, sub in properties.items()
             if wire not in self.bound
         )
-        self.open = (
-            not isinstance(flat.get("properties"), dict)
-            or len(flat["properties"]) > _MAX_PARAMETERS
-            or any(flat.get(key, False) is not False for key in _OPENERS)
-        ) and (flat.get("additionalProperties") is not False or "patternProperties" in flat)
-        """Whether other keywords pass. Servers tend to ignore a misspelt one, so by default no."""
-        self.open |= len(table(flat, "properties")) > _MAX_PARAMETERS
+        self.open = _is_open(flat)
         self.wires = spellings.wire | {wire: wire for wire in (*properties, *self.bound)}
         self._contested = spellings.contested
         self._required = frozenset(p.wire for p in self.listed if p.required)
@@ -163,7 +162,7 @@ class Parameters:
             definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
             schema = self._flat | definitions | {"required": required}
             # These may ask for a bound parameter, which is only added after the check.
-            for key in (*_OPENERS[2:], "dependentRequired", "dependencies", "minProperties"):
+            for key in (*_CONDITIONS, "dependentRequired", "dependencies", "minProperties"):
                 schema.pop(key, None)
         return _compiled(schema)
 
@@ -176,6 +175,15 @@ class Parameters:
             if p.schema.get("type") in _JSON_TYPES
         }
         return _compiled({"properties": types})
+
+
+def _is_open(schema: Schema) -> bool:
+    """Whether unlisted keywords pass. Servers tend to ignore a misspelt one, so by default no."""
+    if len(table(schema, "properties")) > _MAX_PARAMETERS or "patternProperties" in schema:
+        return True
+    if "additionalProperties" in schema:
+        return schema["additionalProperties"] is not False
+    return not isinstance(schema.get("properties"), dict) or any(k in schema for k in _CONDITIONS)
 
 
 def _compiled(schema: Schema) -> Checker | None:

@@ -1,5 +1,6 @@
 """The text that a model reads. The same catalog always gives the same bytes."""
 
+import json
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
@@ -57,6 +58,8 @@ def _names(group: str, offers: Sequence[Offer]) -> str:
 def _topics(group: str, offers: Sequence[Offer], room: int) -> str:
     writes = sum("write" in offer.mark for offer in offers)
     text = f"{group}: {len(offers)} tools{f' ({writes} write)' if writes else ''}, about"
+    if size(text) > room:
+        return f"{group}: {len(offers)} tools"
     counts = Counter(word for offer in offers for word in words(offer.name[:80]))
     for word in counts.keys() & {f"{word}s" for word in counts}:
         counts[word[:-1]] += counts[word]
@@ -115,7 +118,12 @@ def _notes(parameter: Parameter) -> Iterator[str]:
 
 def page(offer: Offer) -> str:
     """The full signature and description, and what the schemas say of each part."""
-    notes = [note for parameter in offer.parameters.listed for note in _notes(parameter)]
+    notes = [
+        f"  policy on {key_name(rule.argument)}: {plain(json.dumps(rule.schema), 300)}"
+        for rule in (offer.rule.constraints if isinstance(offer, Tool) else ())
+        if rule.argument not in offer.parameters.bound
+    ]
+    notes += [note for parameter in offer.parameters.listed for note in _notes(parameter)]
     notes += _nested("result", offer.returns)
     lines = [offer.spell(3000) + offer.mark]
     if about := plain(offer.description, 2000):

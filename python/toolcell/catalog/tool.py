@@ -57,7 +57,8 @@ class Tool:
 
     @cached_property
     def parameters(self) -> Parameters:
-        return Parameters(self.spec.input_schema, self.rule.bind_arguments)
+        constrained = {constraint.argument for constraint in self.rule.constraints}
+        return Parameters(self.spec.input_schema, self.rule.bind_arguments, constrained)
 
     @cached_property
     def controls(self) -> Controls:

@@ -59,14 +59,17 @@ def flatten(root: Schema, schema: object) -> Schema:
         return {}
     if "$ref" not in schema and "allOf" not in schema:
         return schema
-    parts = [schema]
-    for part in islice(parts, 32):
-        more = [follow(root, part.get("$ref")), *_listed(part, "allOf")[:32]]
-        parts += [p for p in more if isinstance(p, dict) and not any(p is q for q in parts[:32])]
+    parts: dict[int, Schema] = {}
+    todo: list[object] = [schema]
+    while todo and len(parts) < 32:
+        part = todo.pop()
+        if isinstance(part, dict) and id(part) not in parts:
+            parts[id(part)] = part
+            todo += [*_listed(part, "allOf")[:32][::-1], follow(root, part.get("$ref"))]
     merged: Schema = {}
     properties: Schema = {}
     required: list[Any] = []
-    for part in parts[:32]:
+    for part in parts.values():
         merged = dict(islice(part.items(), 64)) | merged
         for name, value in islice(table(part, "properties").items(), 2000):
             properties.setdefault(name, value)
@@ -123,7 +126,7 @@ class TypeReader:
             return ANY
         reference = raw.get("$ref") if isinstance(raw.get("$ref"), str) else None
         schema = flatten(self._root, raw) if self._steps >= 0 else raw
-        self._steps -= len(table(schema, "properties")) // 20
+        self._steps -= (len(table(schema, "properties")) + len(_listed(schema, "required"))) // 20
         if len(inside) > _MAX_DEPTH or (reference and reference in inside):
             return Type("dict", parts=(ANY,)) if schema.get("type") == "object" else ANY
         found = self._read(schema, (*inside, reference))

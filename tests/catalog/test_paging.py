@@ -1,0 +1,182 @@
+import json
+
+import pytest
+
+from tests.catalog.build import INT, STR, record, tool
+from toolcell.catalog.paging import PagingError, Survey, split_options, survey, turn_page
+
+ROWS = [{"id": f"r{n}"} for n in range(7)]
+CURSOR = tool({"cursor": STR, "status": STR})
+
+
+def read_all(paged, serve, **keywords):
+    """What the guest and the broker do between them. Gives the items and each page's survey."""
+    items, surveys = [], []
+    while keywords is not None:
+        assert len(surveys) < 10
+        kwargs, options = split_options(paged, keywords)
+        arguments = paged.arguments([], kwargs)
+        result = json.dumps(serve(arguments)).encode()
+        surveys.append(survey(paged, arguments, result))
+        page, keywords = json.loads(turn_page(paged, arguments, result, options))
+        items += page
+    return items, surveys
+
+
+def window(at):
+    """Three rows from `at`, and where the next three start, or None."""
+    return ROWS[at : at + 3], at + 3 if at + 3 < len(ROWS) else None
+
+
+@pytest.mark.parametrize(
+    ("parameter", "wrap"),
+    [
+        ("cursor", lambda rows, n: {"orders": rows, "next_cursor": n}),
+        ("cursor", lambda rows, n: {"items": rows, "tags": [1], "nextCursor": n and int(n)}),
+        ("pageToken", lambda rows, n: {"files": rows} | ({"nextPageToken": n} if n else {})),
+        ("NextToken", lambda rows, n: {"Items": rows, "NextToken": n}),
+        ("start_cursor", lambda rows, n: {"results": rows, "has_more": bool(n), "next_cursor": n}),
+        ("cursor", lambda rows, n: {"data": rows, "meta": {"next_cursor": n}, "errors": []}),
+        ("cursor", lambda rows, n: {"m": rows, "response_metadata": {"next_cursor": n or ""}}),
+        ("cursor", lambda rows, n: {"entries": rows, "cursor": n or "6", "has_more": bool(n)}),
+        ("after", lambda rows, n: {"results": rows, "paging": n and {"next": {"after": n}}}),
+        ("cursor", lambda rows, n: {"results": rows, "next": n and f"/rows?x=1&cursor={n}"}),
+        (
+            "after",
+            lambda rows, n: {
+                "data": {
+                    "issues": {
+                        "nodes": rows,
+                        "pageInfo": {"hasNextPage": bool(n), "endCursor": n or "end"},
+                    }
+                }
+            },
+        ),
+    ],
+)
+def test_cursors(parameter, wrap):
+    def serve(arguments):
+        assert arguments["status"] == "open"
+        rows, following = window(int(arguments.get(parameter, 0)))
+        return wrap(rows, following and str(following))
+
+    items, surveys = read_all(tool({parameter: STR, "status": STR}), serve, status="open")
+    assert items == ROWS
+    assert [(s.rows, s.is_page, s.following) for s in surveys] == [
+        (3, True, {parameter: "3"}),
+        (3, True, {parameter: "6"}),
+        (1, True, None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("parameter", "first", "says", "wrap"),
+    [
+        ("page", 1, True, lambda rows, n: {"rows": rows, "total_pages": 3}),
+        ("page", 0, True, lambda rows, n: {"content": rows, "totalPages": 3}),
+        ("page", 1, True, lambda rows, n: {"rows": rows, "total_count": 7}),
+        ("page", 1, True, lambda rows, n: {"rows": rows, "next_page": n and n // 3 + 1}),
+        ("pageNumber", 1, True, lambda rows, n: {"rows": rows, "hasMore": bool(n)}),
+        ("page", 1, True, lambda rows, n: {"rows": rows, "next": n and f"?page={n // 3 + 1}"}),
+        ("page", 1, False, lambda rows, n: rows),
+        ("offset", None, True, lambda rows, n: {"rows": rows, "pagination": {"total": 7}}),
+        ("startAt", None, True, lambda rows, n: {"values": rows, "isLast": not n}),
+        ("offset", None, True, lambda rows, n: {"rows": rows, "next_offset": n}),
+        ("offset", None, False, lambda rows, n: {"rows": rows, "total": len(rows)}),
+        ("skip", None, False, lambda rows, n: rows),
+    ],
+)
+def test_numbers_and_offsets_even_where_the_server_caps_the_size(parameter, first, says, wrap):
+    def serve(arguments):
+        at = arguments.get(parameter, first or 0)
+        return wrap(*window(at if first is None else (at - first) * 3))
+
+    paged = tool({parameter: INT | {"default": first}, "limit": INT})
+    items, surveys = read_all(paged, serve, limit=100)
+    assert items == ROWS
+    assert [len(surveys), surveys[0].more, surveys[-1].more] == [3, says, False]
+
+
+def test_has_more_with_the_last_id():
+    def serve(arguments):
+        rows, following = window(int(arguments.get("starting_after", "r-1")[1:]) + 1)
+        return {"data": rows, "has_more": bool(following)}
+
+    assert read_all(tool({"starting_after": STR}), serve)[0] == ROWS
+
+
+def test_a_cursor_inside_an_object_parameter():
+    def serve(arguments):
+        assert arguments["params"]["q"] == "a"
+        rows, following = window(arguments["params"].get("cursor", 0))
+        return {"rows": rows, "next_cursor": following}
+
+    paged = tool({"params": record({"q": STR, "cursor": INT})})
+    assert read_all(paged, serve, params={"q": "a"})[0] == ROWS
+
+
+def test_overrides_and_max_pages():
+    def serve(arguments):
+        rows, following = window(arguments.get("from", 0))
+        return {"out": {"a": [0], "b": rows}, "nav": {"then": following}}
+
+    options = {"items_key": "out.b", "next_key": "nav.then", "cursor_param": "from_"}
+    assert read_all(tool({"from": INT}), serve, **options)[0] == ROWS
+    assert read_all(tool({"from": INT}), serve, **options, max_pages=2)[0] == ROWS[:6]
+    assert split_options(tool({"max_pages": INT}), {"max_pages": 1}) == ({"max_pages": 1}, {})
+
+
+@pytest.mark.parametrize("empty", [{"items": []}, {"items": None}, {}])
+def test_an_empty_page_with_a_cursor_is_not_the_end(empty):
+    pages = {None: empty | {"next_cursor": "a"}, "a": {"items": [1]}}
+    assert read_all(CURSOR, lambda arguments: pages[arguments.get("cursor")])[0] == [1]
+
+
+@pytest.mark.parametrize(
+    ("paged", "page", "options", "problem"),
+    [
+        (CURSOR, {"items": [1], "next_cursor": "a"}, {}, "same cursor twice"),
+        (tool({"page": INT}), [1, 2], {}, "same page twice"),
+        (CURSOR, {"items": [1], "has_more": True}, {}, "not how to get it"),
+        (tool({"start": STR}), {"items": [1], "next_cursor": "a"}, {}, "not how to get it"),
+        (tool({"offset": INT}), {"items": [], "has_more": True}, {}, "not how to get it"),
+        (CURSOR, {"a": [1], "b": [2]}, {}, "items_key='a' or 'b'"),
+        (CURSOR, {"error": "busy"}, {}, "no list"),
+        (CURSOR, "prose", {}, "no list"),
+        (CURSOR, {"items": [1]}, {"items_key": "itms"}, "no list at 'itms'"),
+        (CURSOR, {"items": [1], "next_cursor": "a"}, {"next_key": "nxt"}, "no key 'nxt'"),
+        (CURSOR, [1], {"cursor_param": "nope"}, "no parameter 'nope'"),
+        (CURSOR, [1], {"items_key": 3}, "must be a name"),
+        (CURSOR, [1], {"max_pages": 0}, "whole number"),
+        (CURSOR, [1], {"_page_before": "forged"}, "cannot read"),
+    ],
+)
+def test_paging_fails_rather_than_ends_early(paged, page, options, problem):
+    with pytest.raises(PagingError, match=problem):
+        read_all(paged, lambda _: page, **options)
+
+
+def test_numbers_stay_byte_exact():
+    items = b'[1234567890123456789012345, 0.10000000000000000001, 1.50, 1e999, "\\u00e9"]'
+    page = b'{"items": %b, "next_cursor": 9223372036854775809}' % items
+    turned = turn_page(tool({"cursor": INT}), {}, page, {})
+    assert turned == b'[%b,{"cursor":9223372036854775809}]' % items
+
+
+@pytest.mark.parametrize(
+    ("result", "expected"),
+    [
+        (b'"[1,2]"', Survey()),
+        (b'{"a":1}', Survey()),
+        (b" [1, [2, 3]]", Survey(2)),
+        (b'{"a":[1],"b":[1,2,3],"c":{"d":[1,2,3,4]}}', Survey(3)),
+        (b'{"a":[1],"has_more":true}', Survey(1, True, None, True)),
+        (b'{"a":[1],"next":"Tuesday"}', Survey(1)),
+        (b"[" + b"0," * 99_999 + b"0]", Survey(100_000)),
+        (b"[" + b'0,",",' * 50_000 + b"[1,2]]", Survey(100_001)),
+        (b"[1,2," + b"[" * 100_000 + b"]" * 100_001, Survey(3)),
+    ],
+    ids=lambda _: "",
+)
+def test_rows(result, expected):
+    assert survey(tool(), {}, result) == expected
