@@ -149,3 +149,10 @@ def test_digest_follows_parameter_order_but_not_listing_order():
     one, other = spec("a", {"x": INT, "y": INT}), spec("b")
     assert catalog(one, other).digest == catalog(other, one).digest
     assert catalog(one).digest != catalog(spec("a", {"y": INT, "x": INT})).digest
+
+
+def test_a_down_server_that_allows_a_name_wins_over_one_that_denies_it():
+    other = '[servers.up]\nurl = "http://127.0.0.1:9/mcp"\nread = ["other"]'
+    tools = Catalog(policy("down", top=other), {"up": [spec("get")]})
+    error = refusal(tools, "bare", "get")
+    assert (error.cause, error.server) == ("down", "down")

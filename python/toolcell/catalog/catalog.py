@@ -166,12 +166,15 @@ class Catalog:
             raise self._ambiguous("", name, tools)
         if tools:
             return tools[0]
-        for server, shelf in self._shelves.items():
-            if shelf.wire(name) or name in shelf.spellings.contested:
-                return self._on_server(server, name)
         allowing = [server for server in self._names if self.policy.rule(server, name)]
-        if allowing:
-            return self._on_server(min(allowing, key=self._shelves.__contains__), name)
+        down = [server for server in allowing if server not in self._shelves]
+        listing = [
+            server
+            for server, shelf in self._shelves.items()
+            if shelf.wire(name) or name in shelf.spellings.contested
+        ]
+        if servers := down or listing or allowing:
+            return self._on_server(servers[0], name)
         raise self._refusal("denied", "", name, "is not a tool that the policy allows")
 
     def _ambiguous(self, server: str, name: str, tools: Iterable[Tool]) -> NoSuchTool:
