@@ -128,6 +128,10 @@ class Toolcell:
         """How many runs are in progress."""
         return self._admission.running
 
+    def memory_in_use(self) -> int:
+        """The bytes that count against `Settings.max_memory`."""
+        return self._admission.memory_in_use()
+
     def policy_for(self, name: str | None, grant: Grant = OWNER) -> Policy:
         return access.choose_policy(self.policies, name, grant)
 

@@ -86,6 +86,9 @@ class _Wire:
         message = _encode({"start": self.starts, "cancel": self.cancels, "wait": wait})
         self.starts, self.cancels, self.held, self.clock = [], [], 0, None
         answer = wit_world.exchange(message)
+        if answer.isdigit():
+            bytes(int(answer) + 64)  # Raises MemoryError unless there is room for the answer.
+            answer = wit_world.exchange("")
         if len(answer) < _LARGE or not gc.isenabled():
             return _decode(answer)[0]
         # Parsed JSON has no cycles, so the collector would walk these rows for nothing.

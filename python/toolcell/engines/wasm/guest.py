@@ -19,6 +19,9 @@ from toolcell.limits import KIB
 # JSON escapes one character of the result in up to 12, and a failure has its own allowance.
 _ESCAPED = 12
 _REPORT = 256 * KIB
+# The guest's allocator answers 0 when it is full, and a long string written there would overrun
+# the guest's own stack and data. So the guest is told the size first, and makes sure of the room.
+_ANNOUNCED = 64 * KIB
 _BOOT_NS = 1000 * 10**9
 
 
@@ -116,6 +119,9 @@ class Guest:
             raise Stop
 
     def exchange(self, message: bytes) -> bytes:
+        if not message:
+            answer, self._answer = self._answer, b""
+            return answer
         parsed = _read_message(message)
         began = time.perf_counter()
         self.waiting = True
@@ -125,6 +131,8 @@ class Guest:
         self._waited += time.perf_counter() - began
         if self.stopped:
             raise Stop
+        if len(self._answer) > _ANNOUNCED:
+            return b"%d" % len(self._answer)
         answer, self._answer = self._answer, b""
         return answer
 

@@ -4,7 +4,8 @@ import re
 
 from toolcell.engines.base import Failure
 
-_NO_MEMORY = ("beyond end of memory", "alloc_error", "rust_oom", "cabi_realloc", "MemoryError")
+# The bindings panic, in one of these, when a string from the host finds no room.
+_NO_MEMORY = ("beyond end of memory", "alloc_error", "rust_oom", "wit_dylib_push_string")
 
 
 def explain(trap: str) -> Failure:

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: setup runtime demo lint test test-slow test-postgres test-node test-browser test-model pin
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps -e .
+	touch $@
+
+runtime: setup
+	$(BIN)/toolcell build
+
+demo: setup
+	$(BIN)/toolcell demo
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test: runtime
+	$(PYTEST) -q -n auto --dist loadfile --maxprocesses 4
+
+test-slow: runtime
+	$(PYTEST) -q -m "slow and not postgres"
+
+test-postgres: runtime
+	.ci/postgres $(PYTEST) -q -m postgres
+
+test-node: runtime
+	cd tests/node && npm install --no-package-lock --no-audit --no-fund --ignore-scripts
+	$(PYTEST) -q -m node
+
+test-browser: runtime
+	$(PYTEST) -q -m browser
+
+test-model: runtime
+	$(PYTEST) -q -m model
+
+# Resolves the newest versions that pyproject.toml allows.
+pin:
+	rm -rf .venv-pin && $(PYTHON) -m venv .venv-pin
+	.venv-pin/bin/python -m pip install --quiet --upgrade pip
+	.venv-pin/bin/python -m pip install --quiet ".[postgres]" --group dev
+	.venv-pin/bin/python -m pip freeze --exclude toolcell > requirements-dev.txt
+	rm -rf .venv-pin

@@ -1,0 +1,149 @@
+"""Every way that a model might call a tool, on both engines."""
+
+import pytest
+
+from tests.waiting import shop_stats
+
+STYLES = {
+    "server": "mcp.shop.add(a=1, b=2)",
+    "flat": "actions.add(1, 2)",
+    "bare": "add(1, b=2)",
+    "exact": 'call_tool("shop.add", {"a": 1, "b": 2})',
+    "module": 'toolcell.call_tool("shop.add", {"a": 1, "b": 2})',
+    "awaited": "await mcp.shop.add(1, 2)",
+    "awaited later": "x = add(1, 2)\nawait x",
+    "awaited exact": 'await call_tool("shop.add", {"a": 1, "b": 2})',
+    "awaited twice": "x = await add(1, 2)\nawait x",
+    "both": "add(1, 0) + await add(1, 1)",
+    "import": "import mcp\nmcp.shop.add(1, 2)",
+    "from import": "from mcp import shop\nshop.add(1, 2)",
+    "from server": "from mcp.shop import add as plus\nplus(1, 2)",
+    "alias": "f = mcp.shop.add\nf(1, 2)",
+    "computed": 'getattr(mcp.shop, "a" + "dd")(1, 2)',
+    "return": "if add(1, 1):\n    return add(1, 2)\nprint('not reached')",
+    "return in try": "try:\n    return add(1, 2)\nexcept:\n    print('caught')",
+    "main": "import asyncio\nasync def main():\n    return await add(1, 2)\nasyncio.run(main())",
+    "plain in async": "async def main():\n    return add(1, 2)\nawait main()",
+    "forgotten await": "async def main():\n    return await add(1, 2)\nmain()",
+    "gather": "import asyncio\nsum(await asyncio.gather(add(1, 0), add(1, 1)))",
+    "gather later": "t = [add(i, 0) for i in (1, 2)]\nsum(await asyncio.gather(*t))",
+    "gather values": "a = add(1, 0)\nb = a + 1\nsum(await asyncio.gather(a, b))",
+    "gather generator": "sum(await asyncio.gather(*(add(i, 0) for i in (1, 2))))",
+    "needless loads": "import json\njson.loads(echo(3))['value']",
+    "needed loads": "import json\njson.loads(text('3'))",
+    "fenced": "```python\nadd(1, 2)\n```",
+    "indented": "    x = add(1, 2)\n    x\n",
+    "new syntax": 'd = {"k": add(1, 2)}\nint(f"{d["k"]}")',
+    "windows": "\ufeffx = add(1, 2)\r\nx\r\n",
+}
+
+
+@pytest.mark.parametrize("code", STYLES.values(), ids=STYLES)
+async def test_style(run, code):
+    result = await run(code)
+    assert (result.error, result.result, result.stdout, result.warnings) == (None, 3, "", [])
+    assert {call.status for call in result.calls} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    "gathering",
+    [
+        "await asyncio.gather(*[slow(20, i, 8) for i in range(8)])",
+        "calls = []\nfor i in range(8):\n    calls.append(slow(20, i, 8))\n"
+        "await asyncio.gather(*calls)",
+        "async def one(i):\n    return await slow(20, i, 8)\n"
+        "await asyncio.gather(*[one(i) for i in range(8)])",
+    ],
+)
+async def test_eight_gathered_calls_overlap(run, cell, gathering):
+    await shop_stats(cell, reset=True)
+    result = await run(gathering)
+    assert result.result == [{"value": i, "peak": 8} for i in range(8)]
+
+
+async def test_no_more_than_the_bound_overlap(run, cell):
+    await shop_stats(cell, reset=True)
+    result = await run("len(await asyncio.gather(*[slow(20, i, 16) for i in range(40)]))")
+    assert result.result == 40
+    assert (await shop_stats(cell))["peak"] == 16
+
+
+async def test_odd_names_reach_their_own_tools(run):
+    code = """[call_tool("shop.a-b"), call_tool("shop.a_b"), mcp.shop.docs_create(),
+    mcp.shop.import_(), call_tool("shop.2fa")]"""
+    assert (await run(code)).result == ["a-b", "a_b", "docs.create", "import", "2fa"]
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("""text('{"a": 1}')["a"]""", 1),
+        ("text('00123')", "00123"),
+        ("echo(1234567890123456789)['value']", 1234567890123456789),
+        ("echo(-(10**30) - 1)['value']", -(10**30) - 1),
+        ("echo('é\\u2028😀\\x00')['value']", "é\u2028😀\x00"),
+        ("from decimal import Decimal\necho(Decimal('1.10'))['value']", "1.10"),
+        ("texts(['a', 'b'])", ["a", "b"]),
+    ],
+)
+async def test_values_cross_unchanged(run, code, expected):
+    assert (await run(code)).result == expected
+
+
+async def test_a_failed_call_can_be_caught(run):
+    result = await run("try:\n    fail('no stock')\nexcept ToolError as e:\n    print(e)")
+    assert result.status == "ok"
+    assert "no stock" in result.stdout
+    assert [call.status for call in result.calls] == ["error"]
+
+
+async def test_a_failed_call_ends_the_run_with_its_line(run):
+    error = (await run("x = 1\nfail('no stock')")).error
+    assert (error.kind, error.line) == ("tool", 2)
+    assert "no stock" in error.message
+
+
+async def test_gather_can_return_a_tool_error(run):
+    code = "r = await asyncio.gather(add(1, 2), fail(), return_exceptions=True)\n"
+    assert (await run(code + "[r[0], isinstance(r[1], ToolError)]")).result == [3, True]
+
+
+async def test_writes_before_an_exception_are_listed(run, shop):
+    result = await run("refund('a', 1)\nrefund('b', 2)\n1 / 0")
+    assert result.error.kind == "exception"
+    assert [(call.access, call.status) for call in result.calls] == [("write", "ok")] * 2
+    assert [warning.kind for warning in result.warnings] == ["writes_made"]
+    assert len(shop.writes()) == 2
+
+
+async def test_a_call_that_is_never_awaited_is_still_made(run, shop):
+    result = await run("t = [refund('a', 1)]\nif len(t) > 1:\n    await asyncio.gather(*t)")
+    assert [call.status for call in result.calls] == ["ok"]
+    assert len(shop.writes()) == 1
+
+
+async def test_paginate_reads_every_page(run):
+    result = await run("[row['id'] for row in paginate(mcp.shop.list_rows, n=25)]")
+    assert result.result == list(range(25))
+    assert (result.usage.pages_read, result.usage.rows_read, result.warnings) == (3, 25, [])
+
+
+async def test_paging_by_hand_leaves_no_warning(run):
+    code = "p = list_rows()\nwhile p['next_cursor']:\n    p = list_rows(cursor=p['next_cursor'])\n1"
+    result = await run(code)
+    assert (result.usage.pages_read, result.warnings) == (3, [])
+
+
+@pytest.mark.parametrize(
+    "code", ["len(list_rows()['items'])", "len(list(paginate(list_rows, max_pages=1)))"]
+)
+async def test_an_unread_cursor_warns(run, code):
+    result = await run(code)
+    assert (result.result, [w.kind for w in result.warnings]) == (10, ["unread_pages"])
+
+
+async def test_a_script_can_look_tools_up(run):
+    result = await run("print(search_tools('two integers'))\nprint(describe_tool('shop.refund'))")
+    assert "add(" in result.stdout
+    assert "order_id" in result.stdout
+    assert result.calls == []

@@ -1,0 +1,68 @@
+"""The cache of the built runtime."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from toolcell.engines.base import EngineUnavailable
+from toolcell.engines.wasm import cache
+from toolcell.engines.wasm.settings import new_engine
+
+LOAD = """
+from toolcell.engines.wasm.cache import load_runtime
+from toolcell.engines.wasm.settings import new_engine
+print(load_runtime(new_engine())[1])
+"""
+
+
+@pytest.fixture
+def copy(cell, tmp_path, monkeypatch):
+    """The runtime's file, in a cache of the test's own."""
+    built = next(cache.cache_folder().glob(f"{cache.cache_key()}-*.cwasm"))
+    monkeypatch.setenv("TOOLCELL_CACHE", str(tmp_path))
+    return tmp_path / os.path.basename(shutil.copy(built, tmp_path))
+
+
+def test_a_cached_runtime_loads_without_writing(copy):
+    assert cache.load_runtime(new_engine())[1] in copy.name
+    assert list(copy.parent.iterdir()) == [copy]
+
+
+@pytest.mark.parametrize("part", ["folder", "file"])
+def test_a_cache_that_others_can_write_is_refused(copy, part):
+    (copy.parent if part == "folder" else copy).chmod(0o777)
+    with pytest.raises(EngineUnavailable, match="other users can write"):
+        cache.load_runtime(new_engine())
+
+
+def test_a_cache_that_cannot_be_made_names_the_setting(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TOOLCELL_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(EngineUnavailable, match="TOOLCELL_CACHE"):
+        cache.load_runtime(new_engine())
+
+
+def test_the_key_follows_the_guest(tmp_path, monkeypatch):
+    before = cache.cache_key()
+    monkeypatch.setattr(cache, "RUNTIMES", shutil.copytree(cache.RUNTIMES, tmp_path / "runtimes"))
+    assert cache.cache_key() == before
+    with (tmp_path / "runtimes/wasm/_cell/calls.py").open("a") as file:
+        file.write("\n")
+    assert cache.cache_key() != before
+
+
+@pytest.mark.slow
+def test_a_damaged_cache_is_rebuilt_once_by_two_processes(copy):
+    with copy.open("r+b") as file:
+        file.seek(20_000_000)
+        file.write(b"damage")
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pair = [subprocess.Popen([sys.executable, "-c", LOAD], **pipes) for _ in range(2)]
+    (one, one_log), (other, other_log) = [process.communicate() for process in pair]
+    assert [process.returncode for process in pair] == [0, 0]
+    assert one == other
+    assert (one_log + other_log).count("Building") == 1
+    assert [path.name.split("-")[1] for path in copy.parent.glob("*.cwasm")] == [one.strip()]

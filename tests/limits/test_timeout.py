@@ -1,0 +1,52 @@
+import asyncio
+import threading
+import time
+
+import pytest
+
+from tests.limits.stubborn import assert_stopped_by, stubborn
+from tests.waiting import shop_stats, until
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["while True:\n    pass", "import time\ntime.sleep(300)", "await asyncio.sleep(300)", "hang()"],
+)
+async def test_the_timeout_stops_the_run(run, body):
+    await run("1")
+    assert_stopped_by("timeout", await run(stubborn(body), limits={"timeout": 1}))
+
+
+async def test_reads_in_flight_are_cancelled(run, cell):
+    await shop_stats(cell, reset=True)
+    result = await run("await asyncio.gather(hang(), hang())", limits={"timeout": 1})
+    assert [call.status for call in result.calls] == ["cancelled"] * 2
+
+    async def both_cancelled():
+        return (await shop_stats(cell))["cancelled"] == 2
+
+    await until(both_cancelled)
+
+
+async def test_a_neighbour_is_left_alone(wasm):
+    stopped, finished = await asyncio.gather(
+        wasm("while True: pass", limits={"timeout": 0.05}), wasm("sum(range(3_000_000))")
+    )
+    assert (stopped.error.limit, finished.result) == ("timeout", 4499998500000)
+
+
+def sandbox_cpu():
+    threads = [thread for thread in threading.enumerate() if thread.name == "toolcell-wasm"]
+    return {t: time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads}
+
+
+async def test_a_caller_that_hangs_up_leaves_no_thread_spinning(wasm, cell):
+    before = sandbox_cpu()
+    call = asyncio.create_task(wasm("while True: pass", session="hung-up"))
+    spinning = await until(
+        lambda: [t for t, cpu in sandbox_cpu().items() if cpu - before.get(t, 0) > 0.2]
+    )
+    call.cancel()
+    await until(lambda: not spinning[0].is_alive() and not cell.running)
+    latest = (await cell.list()).executions[0]
+    assert (latest.session, latest.error_kind) == ("hung-up", "cancelled")

@@ -1,0 +1,69 @@
+"""What is kept of a run, who may read it, and replaying it."""
+
+import pytest
+
+from toolcell import Decision, Filter, Grant, Refused, Request
+
+
+async def test_a_record_can_be_read_at_once_and_holds_no_raw_result(make_cell, shop, store_url):
+    cell = await make_cell(shop.toml(), store=store_url)
+    code = "get_order('A1')['status']"
+    result = await cell.execute(Request(code=code, session="s"), grant=Grant(subject="agent"))
+    record = await cell.get(result.id)
+    assert (record.request.code, record.grant.subject) == (code, "agent")
+    assert record.policy_digest == cell.policy_for(None).digest
+    assert record.sandbox.build
+    assert record.result.calls[0].arguments == {"order_id": "A1"}
+    assert record.result.calls[0].bytes == result.usage.bytes_read > 0
+    assert "120.50" not in repr(record)
+    with pytest.raises(Refused, match="full"):
+        await cell.replay(result.id)
+
+
+@pytest.mark.parametrize(
+    ("subject", "tenant", "scope", "sees"),
+    [
+        ("agent", "acme", "execute", {"ok", "paused"}),
+        ("other", "acme", "execute", set()),
+        ("other", "acme", "approve", {"paused"}),
+        ("other", "acme", "audit", {"ok", "paused"}),
+        ("agent", "zeta", "audit", set()),
+        ("agent", None, "audit", set()),
+    ],
+)
+async def test_who_sees_a_record(make_cell, shop, store_url, subject, tenant, scope, sees):
+    cell = await make_cell(shop.toml(), store=store_url)
+    owner = Grant(subject="agent", tenant="acme")
+    results = [await cell.execute(code, grant=owner) for code in ("1", "refund('a', 1)")]
+    grant = Grant(subject=subject, tenant=tenant, scopes=frozenset({scope}))
+    assert {run.status for run in (await cell.list(Filter(), grant=grant)).executions} == sees
+    for result in results:
+        if result.status in sees:
+            assert (await cell.get(result.id, grant=grant)).id == result.id
+        else:
+            with pytest.raises(Refused, match="no such run"):
+                await cell.get(result.id, grant=grant)
+
+
+@pytest.mark.parametrize(
+    "ending", ["tick()", "fail()", "while True: tick()", "rows(5000)", "print('x' * 9999)"]
+)
+async def test_a_full_record_replays_with_no_server(make_cell, shop, store_url, engine, ending):
+    cell = await make_cell('record = "full"\n' + shop.toml(), store=store_url)
+    code = f"""
+import random, time
+print(await asyncio.gather(slow(0.05), tick()), list(paginate(list_rows, n=3, limit=2)))
+await asyncio.sleep(0.01)
+print(refund('a', 1), random.random(), time.time())
+{ending}
+"""
+    limits = {"tool_calls": 9, "rows": 1000, "output": 2000}
+    paused = await cell.execute(Request(code=code, engine=engine, limits=limits))
+    done = await cell.resume(paused.id, [Decision(paused.pending[0].call_id, True)])
+    await cell.close()
+
+    again = await (await make_cell(store=store_url)).replay(done.id)
+    assert (again.stdout, again.result, again.error) == (done.stdout, done.result, done.error)
+    assert again.warnings == done.warnings
+    assert engine == "monty" or again.usage.fuel == done.usage.fuel
+    assert len(shop.writes()) == 1
