@@ -5,9 +5,7 @@ async with client(url, token(scopes=["audit"])) as http:
     await http.post("/execute", json={"code": "1"})
 """
 
-import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import aiohttp
@@ -40,11 +38,3 @@ def new_cell(folder: Path, policies: dict[str, str], **settings) -> Toolcell:
     """A Toolcell that is not yet started, with its store in `folder`."""
     parsed = {name: parse_policy(text, name=name) for name, text in policies.items()}
     return Toolcell(parsed, Settings(store=f"sqlite:///{folder / 'runs.db'}", **settings))
-
-
-async def until(holds: Callable[[], Awaitable[object]], seconds: float = 30):
-    """The first true value of something that another process changes."""
-    async with asyncio.timeout(seconds):
-        while not (value := await holds()):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-    return value

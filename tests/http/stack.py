@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.http.serving import SECRET, new_cell, serving, until
+from tests.http.serving import SECRET, new_cell, serving
 from tests.servers.launch import Shop
+from tests.waiting import shop_stats, until
 from toolcell.service import Toolcell
 
 READS = ["add", "get_order", "hang", "slow", "stats", "swap_tools", "whoami", "added_*"]
@@ -39,7 +40,7 @@ class Stack:
     guarded: str
 
     async def shop_count(self, key: str) -> int:
-        return (await self.cell.execute("mcp.shop.stats()")).result[key]
+        return (await shop_stats(self.cell))[key]
 
     async def until_running(self, count: int) -> None:
         async def reached():

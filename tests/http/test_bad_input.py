@@ -116,8 +116,20 @@ async def test_unknown_routes_and_methods(http):
         HEAD + b"Content-Length: -1\r\n\r\n",
         HEAD + b"Transfer-Encoding: chunked\r\n\r\nzz\r\n",
         HEAD + b'Idempotency-Key: \xff\r\nContent-Length: 12\r\n\r\n{"code":"1"}',
+        HEAD + b"Expect: \xff\r\nContent-Length: 0\r\n\r\n",
+        b"GET http://[ HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        b"GET /tools?\xff=\xff HTTP/1.1\r\nHost: localhost\r\n\r\n",
     ],
-    ids=["not http", "long header", "negative length", "bad chunk", "header not utf-8"],
+    ids=[
+        "not http",
+        "long header",
+        "negative length",
+        "bad chunk",
+        "header not utf-8",
+        "expectation not utf-8",
+        "bad target",
+        "query not utf-8",
+    ],
 )
 async def test_broken_http_gets_a_problem_that_quotes_nothing(stack, request_bytes, caplog):
     async with raw(stack.local) as (reader, writer):
@@ -126,6 +138,14 @@ async def test_broken_http_gets_a_problem_that_quotes_nothing(stack, request_byt
     assert b" 400 " in answer
     assert b"application/problem+json" in answer
     assert "s3cr3t" not in answer.decode() + caplog.text
+
+
+async def test_a_body_that_breaks_off_midway_is_refused(stack):
+    async with serving(stack.cell, read_timeout=0.3) as url, raw(url) as (reader, writer):
+        writer.write(HEAD + b"Expect: 100-continue\r\nTransfer-Encoding: chunked\r\n\r\n")
+        assert b" 100 " in await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"1\r\n{\r\nzz\r\n")
+        assert (await reader.readline()).split()[1] in (b"400", b"408")
 
 
 async def trickle(reader, writer):

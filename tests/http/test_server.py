@@ -7,8 +7,9 @@ import pytest
 from yarl import URL
 
 from tests.http.answers import ok, refused
-from tests.http.serving import SECRET, bearer, client, new_cell, serving, token, until
+from tests.http.serving import SECRET, bearer, client, new_cell, serving, token
 from tests.http.stack import HANG, shop_policy
+from tests.waiting import shop_stats, until
 from toolcell.http import ServeOptions, listening
 
 SERVE = """
@@ -54,7 +55,7 @@ async def stop_and_see_it_drain(process, http):
 
 async def test_sigterm_refuses_new_runs_and_lets_the_running_end(stack, tmp_path):
     async with server_process(stack, tmp_path, 100) as (process, http), http.get("/sse") as stream:
-        await stack.cell.execute("mcp.shop.stats(reset=True)")
+        await shop_stats(stack.cell, reset=True)
         # This call ends only once a second one joins it at the shop.
         joined = "mcp.shop.slow(seconds=50, until_running=2)['peak']"
         held = asyncio.create_task(ok(http.post("/execute", json={"code": joined})))

@@ -31,7 +31,7 @@ async def test_json_by_query_or_accept(http):
 
 async def test_stubs_are_python(http):
     tree = ast.parse(await ok(http.get("/tools?format=pyi")))
-    assert "refund" in {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    assert "refund" in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 async def test_each_grant_sees_only_what_it_may_use(guarded):

@@ -55,10 +55,11 @@ class Connection(web.RequestHandler):
     ) -> web.StreamResponse:
         if isinstance(exc, ConnectionError):
             raise exc
-        if status >= 500:
+        # aiohttp fails to encode its own refusal of an `Expect` header that is not UTF-8.
+        if status >= 500 and not isinstance(exc, UnicodeError):
             return super().handle_error(request, status, exc, message)
         # aiohttp's own answer and log line quote the request, which may hold a token.
         detail = f"the request is not valid HTTP, or has a line over {MAX_HEADER} bytes"
-        response = problem(Refused(status, detail))
+        response = problem(Refused(400, detail))
         response.force_close()
         return response

@@ -77,9 +77,11 @@ class Guard:
                     if path not in _PAGES and not path.startswith("/console/"):
                         request[GRANT] = await self.grant(request)
                 return await handler(request)
-            except (web.HTTPSuccessful, web.HTTPRedirection, ConnectionError):
+            except (web.HTTPSuccessful, web.HTTPRedirection):
                 raise
             except Exception as error:
+                if isinstance(error, ConnectionError) and request.transport is None:
+                    raise
                 response = _answer(request, error)
                 if request.writer.output_size:
                     raise ConnectionError("the response had already begun") from error

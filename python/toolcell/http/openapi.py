@@ -14,6 +14,7 @@ from toolcell.http.runs import Decisions
 from toolcell.http.tools import Tools, ToolsQuery
 from toolcell.limits import Limits
 from toolcell.record import Filter, Listing, Record
+from toolcell.store.reading import MAX_PAGE
 from toolcell.web import RUN_ID, Problem, json_response
 
 Schema = dict[str, Any]
@@ -70,16 +71,14 @@ _REQUEST_RULES: Schema = {
 }
 
 
-def _query_parameters(struct: Schema) -> list[Schema]:
-    """A query has no null: an optional key is left out."""
-    return [
-        {
-            "name": name,
-            "in": "query",
-            "schema": next(s for s in field.get("anyOf", [field]) if s.get("type") != "null"),
-        }
-        for name, field in struct["properties"].items()
-    ]
+def _query_parameters(struct: Schema, label: Schema) -> list[Schema]:
+    """A query has no null, and its free text is held to a label's rules."""
+    parameters = []
+    for name, field in struct["properties"].items():
+        schema = next(s for s in field.get("anyOf", [field]) if s.get("type") != "null")
+        schema = label if schema == {"type": "string"} else schema
+        parameters.append({"name": name, "in": "query", "allowEmptyValue": True, "schema": schema})
+    return parameters
 
 
 def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: Schema) -> Schema:
@@ -102,7 +101,7 @@ def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: 
     if operation.public:
         described["security"] = []
     if operation.query is not None:
-        described["parameters"] += _query_parameters(named[operation.query.__name__])
+        described["parameters"] += _query_parameters(named[operation.query.__name__], refs[Label])
     if "{id}" in path:
         run_id = {"type": "string", "pattern": f"^{RUN_ID}$"}
         described["parameters"] += [
@@ -134,6 +133,9 @@ def document(app: web.Application, *, grants: bool) -> Schema:
     schemas, named = msgspec.json.schema_components(
         kinds, ref_template="#/components/schemas/{name}"
     )
+    named["Filter"]["properties"]["limit"] |= {"minimum": 1, "maximum": MAX_PAGE}
+    for moment in ("since", "until"):
+        named["Filter"]["properties"][moment] = {"type": "string", "format": "date-time"}
     refs = dict(zip(kinds, schemas, strict=True))
     paths: Schema = {}
     for route, operation in operations.items():

@@ -11,6 +11,7 @@ from toolcell.contract import Decision, Refused, Request, Result
 from toolcell.http.queries import read_query
 from toolcell.record import Filter
 from toolcell.service import Toolcell
+from toolcell.store.reading import MAX_PAGE
 from toolcell.web import checked_run_id, grant_of, json_response, label, read_json, selection
 
 
@@ -65,6 +66,8 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         # Anonymous callers all look alike, so only a run's id keeps it from the others.
         if grant.subject is None and "audit" not in grant.scopes:
             raise Refused(403, "an anonymous caller can read a run only by its id")
+        if not 1 <= wanted.limit <= MAX_PAGE:
+            raise Refused(400, f"must be from 1 to {MAX_PAGE}", field="limit")
         for field, moment in (("since", wanted.since), ("until", wanted.until)):
             if moment is not None and moment.tzinfo is None:
                 raise Refused(400, "needs a time zone, as in 2026-01-31T09:00:00Z", field=field)
