@@ -11,6 +11,7 @@ from aiohttp import web
 from anyio.streams.memory import MemoryObjectReceiveStream
 from mcp import types
 from mcp.server.runner import serve_dual_era_loop
+from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
@@ -36,9 +37,9 @@ class _Link:
         self._posts, self._posted = anyio.create_memory_object_stream[SessionMessage | Exception](
             MAX_UNANSWERED
         )
+        self.open = True
         self._initialized = False
         self._idle = asyncio.Event()
-        self._idle.set()
         self._unanswered: set[int | str] = set()
         caller.on_initialized = self._on_initialized
 
@@ -47,7 +48,9 @@ class _Link:
 
     def accept(self, grant: Grant, message: Message, checked: types.JSONRPCMessage) -> None:
         """Raises Refused."""
-        asked = message.id if message.method is not None else None
+        asked = (
+            None if message.method is None or message.id is None else coerce_request_id(message.id)
+        )
         if asked in self._unanswered:
             raise Refused(409, "is that of a request still in flight", field="id")
         try:
@@ -72,13 +75,20 @@ class _Link:
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._relay, outgoing)
                 tasks.start_soon(dispatch, tool.server, self._posted, replies)
-                async for _ in changes:
-                    if self._initialized:
-                        await self._stream.send(LIST_CHANGED)
-                # The grant has expired or the server is stopping. Runs that began still get
-                # their answers, since they may have written.
-                await self._idle.wait()
+                try:
+                    await self._announce(changes)
+                finally:
+                    self.open = False
                 tasks.cancel_scope.cancel()
+
+    async def _announce(self, changes: AsyncIterator[None]) -> None:
+        async for _ in changes:
+            if self._initialized:
+                await self._stream.send(LIST_CHANGED)
+        # The grant has expired or the server is stopping. Runs that began still get their
+        # answers, since they may have written.
+        while self._unanswered:
+            await self._idle.wait()
 
     def close(self) -> None:
         self._posts.close()
@@ -92,7 +102,8 @@ class _Link:
                 self._settle(message.id)
 
     def _settle(self, request_id: int | str | None) -> None:
-        self._unanswered -= {request_id}
+        if request_id is not None:
+            self._unanswered.discard(coerce_request_id(request_id))
         if not self._unanswered:
             self._idle.set()
 
@@ -124,7 +135,7 @@ class LegacySse:
         grant = grant_of(request, "execute")
         message = await read_message(request)
         link = self._links.get(request.query.get("session_id", ""))
-        if link is None or link.owner != fingerprint(grant):
+        if link is None or not link.open or link.owner != fingerprint(grant):
             raise Refused(404, "names no stream that this grant opened", field="session_id")
         if not isinstance(message, Message):
             return message

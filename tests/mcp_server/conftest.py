@@ -1,0 +1,3 @@
+from tests.http.stack import shared_stack, stack
+
+__all__ = ["shared_stack", "stack"]

@@ -1,0 +1,103 @@
+import asyncio
+
+import pytest
+from mcp import MCPError, types
+
+from tests.http.serving import bearer, token
+from tests.http.stack import HANG, SESSION_SEEN
+from tests.mcp_server.clients import TRANSPORTS, connect, description, run
+from toolcell.contract import MAX_SCRIPT
+
+pytestmark = pytest.mark.parametrize("transport", TRANSPORTS)
+
+
+async def test_one_tool_with_the_live_reference(stack, transport):
+    async with connect(stack.local, transport) as client:
+        assert client.protocol_version.startswith("2026") == (transport == "2026")
+        assert client.server_capabilities.tools.list_changed
+        (tool,) = (await client.list_tools()).tools
+        assert (tool.name, tool.input_schema["required"]) == ("execute_python", ["code"])
+        assert tool.description == (await stack.cell.catalog()).instructions()
+        answer = await client.call_tool(tool.name, {"code": "print('é', mcp.shop.add(40, 2))"})
+    assert (answer.content[0].text.strip(), answer.is_error) == ("é 42", False)
+    record = await stack.cell.get(answer.meta["toolcell/run"]["id"])
+    assert record.result.stdout == "é 42\n"
+
+
+async def test_errors_and_warnings_are_in_the_text(stack, transport):
+    async with connect(stack.local, transport) as client:
+        text, failed = await run(client, "print('so far')\n1 / 0")
+        assert failed
+        assert all(part in text for part in ("so far", "ZeroDivisionError", "line 2"))
+        silent = await stack.cell.execute("x = 1")
+        assert silent.warnings[0].message in (await run(client, "x = 1"))[0]
+
+
+async def test_a_call_that_cannot_start_tells_the_model_why(stack, transport):
+    async with connect(stack.local, transport) as client:
+        for arguments, named in [
+            ({}, "code: is required"),
+            ({"code": 1}, "code: Expected `str`"),
+            ({"code": "1", "mode": "dry_run"}, "mode: is not a known field"),
+            ({"code": "#" * (MAX_SCRIPT + 1)}, "128KiB"),
+        ]:
+            answer = await client.call_tool("execute_python", arguments)
+            assert answer.is_error
+            assert named in answer.content[0].text
+        with pytest.raises(MCPError, match="only tool"):
+            await client.call_tool("refund", {})
+
+
+async def test_the_session_comes_from_a_header_or_the_query_only(stack, transport):
+    for named, seen in [
+        ({"query": "?session=chat%201"}, "chat 1"),
+        ({"headers": {"Toolcell-Session": "chat-2"}}, "chat-2"),
+        ({}, "None"),
+    ]:
+        async with connect(stack.local, transport, **named) as client:
+            assert (await run(client, SESSION_SEEN))[0].strip() == seen
+
+
+async def test_the_description_follows_the_grant_and_the_policy(stack, transport):
+    async def seen(query="", **grant):
+        headers = bearer(token(**grant))
+        async with connect(stack.guarded, transport, query=query, headers=headers) as client:
+            (tool,) = (await client.list_tools()).tools
+        text = tool.description
+        return "shop" in text, "send_email" in text, tool.annotations.read_only_hint
+
+    assert await seen(policy="shop") == (True, True, False)
+    assert await seen("?policy=shop", policy="shop", mode="read") == (True, False, True)
+    assert await seen(policy="bare") == (False, False, True)
+
+
+async def test_a_change_of_tools_is_announced(stack, transport):
+    changed, name = asyncio.Event(), f"added_{transport}"
+
+    async def on_message(message):
+        if isinstance(message, types.ToolListChangedNotification):
+            changed.set()
+
+    async with connect(stack.local, transport, message_handler=on_message) as client:
+        assert name not in await description(client)
+        swap = f"mcp.shop.swap_tools(add=[{name!r}])"
+        async with asyncio.timeout(30):
+            if transport == "2026":
+                async with client.listen(tools_list_changed=True) as changes:
+                    await run(client, swap)
+                    await anext(aiter(changes))
+            else:
+                await run(client, swap)
+                await changed.wait()
+        assert name in await description(client)
+        assert (await run(client, f"print({name}())"))[0].strip() == name
+
+
+async def test_giving_up_on_a_call_stops_its_run(stack, transport):
+    async with connect(stack.local, transport) as client:
+        call = asyncio.create_task(run(client, HANG))
+        await stack.until_running(1)
+        call.cancel()
+        await asyncio.wait([call])
+        await stack.until_running(0)
+        assert (await run(client, "print(1)"))[0].strip() == "1"
