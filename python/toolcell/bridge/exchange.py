@@ -25,7 +25,7 @@ from toolcell.bridge.messages import Message, bound_id, tool_call
 from toolcell.bridge.model import ModelServer
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.prompt import model_request, tool_choice
-from toolcell.bridge.runs import Caller, Runs, writes_sent
+from toolcell.bridge.runs import Caller, Runs, awaits_approval
 from toolcell.bridge.stage import Paused, Stage
 from toolcell.bridge.steps import Accounting, Answer, ScriptStarted, Step
 from toolcell.bridge.transcript import Transcript
@@ -105,6 +105,7 @@ class Exchange:
                 log.error("bridge_failed", exc_info=error)
                 failure = ChatError(500, "The bridge failed; the service's log says why")
         sent = [f"{run} sent {_tally(tools)}" for run, tools in self._stage.kept.writes.items()]
+        sent += [f"{run} waits for approval" for run in self._stage.kept.waiting]
         if self._runs.in_flight and self._may_write:
             sent.append("a script was stopped part way, and may have sent writes")
         if sent:
@@ -168,10 +169,11 @@ class Exchange:
 
     async def _refuse_repeat(self) -> None:
         for record in await self._runs.writers(await self._memory.launches(self._request)):
-            self._stage.kept.writes[record.id] = writes_sent(record.result)
+            self._stage.note_writes(record.result)
+            self._stage.kept.waiting += [record.id] if awaits_approval(record.result) else []
             self._bill.runs.append(record.id)
-        if self._stage.kept.writes:
-            raise ChatError(424, "This is a retry, and an earlier try got as far as writing")
+        if self._bill.runs:
+            raise ChatError(424, "This is a retry, and the first try has had effects")
 
     async def _run_queue(self) -> None:
         stage = self._stage

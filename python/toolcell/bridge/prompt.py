@@ -18,6 +18,7 @@ FENCED_PROMPT = (
     "it, and do not repeat a write that succeeded. The user sees neither scripts nor their output. "
     "Give your final answer with no ```python block."
 )
+_ANSWER_NOW = "\n\nNo more scripts will run. Give your answer now."
 
 
 def _with_system(prompt: str, messages: list[Message]) -> list[Message]:
@@ -67,7 +68,10 @@ def model_request(
     if fenced:
         body.pop("parallel_tool_calls", None)
         prompt = f"{FENCED_PROMPT}\n\n{instructions}"
-        body["messages"] = _with_system(prompt, without_tool_roles(messages))
+        plain = without_tool_roles(messages)
+        if choice == "none" and messages[-1]["role"] == "tool":
+            plain[-1]["content"] += _ANSWER_NOW
+        body["messages"] = _with_system(prompt, plain)
     else:
         body["messages"] = _with_system(SYSTEM_PROMPT, messages)
         must_end = last and choice == "required"

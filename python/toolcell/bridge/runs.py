@@ -36,6 +36,10 @@ def writes_sent(result: Result) -> list[str]:
     ]
 
 
+def awaits_approval(result: Result) -> bool:
+    return any(call.reason == "approval" for call in result.pending)
+
+
 class Runs:
     """Adds what each run used to `bill`. Methods raise Refused and ChatError."""
 
@@ -102,14 +106,15 @@ class Runs:
                 return result, True
 
     async def writers(self, launches: Sequence[Launch]) -> list[Record]:
-        """The runs among `launches` that sent a write."""
+        """The runs among `launches` that sent a write, or that an approver may yet let write."""
         found = []
         for launch in launches:
             async for id in self._started_near(launch):
                 record = await self.find(id)
                 if record and record.request.seed == launch.seed:
                     record = await self.at_rest(id)
-                    found += [record] if writes_sent(record.result) else []
+                    if writes_sent(record.result) or awaits_approval(record.result):
+                        found.append(record)
                     break
         return found
 
@@ -126,7 +131,8 @@ class Runs:
             )
             page = await self._cell.list(nearby, grant=self._caller.grant)
             for run in page.executions:
-                if run.writes or run.status == "running" or run.error_kind == "interrupted":
+                unsettled = run.status in ("running", "paused") or run.error_kind == "interrupted"
+                if run.writes or unsettled:
                     yield run.id
             if (cursor := page.next_cursor) is None:
                 return

@@ -1,0 +1,86 @@
+"""Scripts as fenced code, for a model with no tool parser."""
+
+import json
+
+import openai
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.bridge.agent import Agent, bridged, roles, tool
+from tests.bridge.model_double import Reply
+from toolcell.bridge.fenced import Gate, find_block
+
+EMAIL = "mcp.shop.send_email(to='bo@example.com')"
+
+
+@pytest.fixture(scope="module")
+async def fenced(cell, model_server):
+    async with bridged(cell, model_server.url, fenced_code=True) as client:
+        yield client
+
+
+async def test_a_block_runs_and_the_caller_never_sees_it(fenced, model, stream):
+    block = "```python\nprint(mcp.shop.add(2, int(lookup(key='n'))))\n```"
+    model.plan(Reply(f"Adding.\n{block}\nOutput: 99"), Reply("Use `5`:\n```json\n5\n```"))
+    agent = Agent(fenced, stream=stream, tools=[tool("lookup", key="string")])
+    assert await agent.say("2+n?") == ("Adding.\n" if stream else "")
+    assert await agent.give("3") == "Use `5`:\n```json\n5\n```"
+    request = model.requests[1]
+    assert "tools" not in request and "lookup" in request["messages"][0]["content"]
+    assert roles(request) == ["system", "user", "assistant", "user"]
+    assert request["messages"][2]["content"] == f"Adding.\n\n{block}"
+    assert "5" in request["messages"][3]["content"]
+    assert "Output: 99" not in json.dumps(request)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [Reply(f"```python\n{EMAIL}\n"), Reply(f"```python\n{EMAIL}\n```\nAnd", finish="length")],
+    ids=["unclosed", "length"],
+)
+async def test_a_cut_off_block_never_runs(fenced, model, shop, reply):
+    model.plan(reply, Reply("Sorry."))
+    await Agent(fenced).say("go")
+    assert "cut off" in model.requests[1]["messages"][-1]["content"] and shop.writes() == []
+
+
+async def test_fenced_code_is_only_text_unless_asked_for(agent, model, shop):
+    model.plan(Reply(text := f"```python\n{EMAIL}\n```"))
+    assert (await agent.say("go"), shop.writes()) == (text, [])
+
+
+async def test_a_direct_tool_needs_a_tool_parser(fenced, model):
+    with pytest.raises(openai.BadRequestError, match="transfer"):
+        await Agent(fenced, tools=[tool("transfer")]).say("go")
+
+
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("```py\r\nx = 1\r\n```\r\n", "x = 1\r\n"),
+        ("````python\ns = '''\n```\n'''\n````", "s = '''\n```\n'''\n"),
+        ("```python\na\n```\n```python\nb\n```", "a\n"),
+        ("```pycon\n>>> 1\n```", None),
+        ("Write ```python\nto begin", None),
+    ],
+)
+def test_which_block_is_the_script(text, code):
+    block = find_block(text)
+    assert (block and block.code) == code
+
+
+@given(st.lists(st.sampled_from(["`", "``", "p", "y", "py", "thon", "\n", "a", "```python\n"])))
+def test_the_gate_passes_a_prefix_and_no_script_however_the_text_is_split(pieces):
+    gate, text = Gate(), "".join(pieces)
+    passed = "".join(map(gate.feed, pieces))
+    assert passed == text[: gate.passed] and "```py" not in passed
+    if block := find_block(text):
+        assert block.before.startswith(passed)
+
+
+async def test_the_model_is_told_when_its_turn_is_the_last(cell, model):
+    model.plan(Reply("```python\n1\n```"), Reply("One."))
+    async with bridged(cell, model.url, fenced_code=True, max_turns=2) as client:
+        await Agent(client).say("go")
+    assert model.requests[1]["messages"][-1]["content"].endswith("Give your answer now.")
