@@ -1,0 +1,103 @@
+"""Prints what became of a run, and the command that comes next."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import click
+
+from toolcell.cli.failures import FAILED, PAUSED
+from toolcell.cli.options import typed
+from toolcell.cli.terminal import as_json, indented, one_line, plain, print_json, tell, warn
+from toolcell.contract import Call, Error, Pending, Result, Usage
+from toolcell.limits import show_size
+
+_FATES = {"ok": "done", "error": "failed", "unknown": "sent, outcome unknown"}
+
+
+def local_flags(policy: Path | None, store: str | None) -> list[str]:
+    """The options that lead another command to the same records. No password is repeated."""
+    flags = ["--policy", str(policy)] if policy else []
+    if store and typed("store"):
+        private = not store.startswith("sqlite:") and (
+            "password" in store or urlsplit(store).password
+        )
+        flags += ["--store", "STORE_URL" if private else store]
+    return flags
+
+
+def next_command(name: str, run: str, flags: Sequence[str]) -> str:
+    return "  " + shlex.join(["toolcell", name, run, *flags])
+
+
+def describe_call(call: Call | Pending) -> str:
+    """A call with its arguments in full."""
+    line = f", line {call.line}" if call.line else ""
+    heading = one_line(f"  {call.server}.{call.tool}  (call {call.call_id}{line})")
+    return f"{heading}\n{indented(as_json(call.arguments), '    ')}"
+
+
+def describe_error(error: Error) -> str:
+    line = f", line {error.line}" if error.line else ""
+    first, _, rest = error.message.partition("\n")
+    lines = [one_line(f"Error ({error.kind}{line}): {first}"), indented(rest)]
+    if error.hint:
+        lines.append("Hint: " + indented(error.hint).lstrip())
+    return "\n".join(filter(None, lines))
+
+
+def describe_usage(usage: Usage) -> str:
+    return (
+        f"{usage.engine}, {usage.wall_ms:,.0f} ms; tool calls: {usage.tool_calls:,}; "
+        f"read {usage.rows_read:,} rows, {show_size(usage.bytes_read)}; "
+        f"returned {show_size(usage.bytes_returned)}"
+    )
+
+
+def output_of(result: Result) -> str:
+    """What the script printed, and then what it returned."""
+    value = result.result
+    returned = "" if value is None else value if isinstance(value, str) else as_json(value)
+    return "".join(_ended(part) for part in (result.stdout, returned))
+
+
+def _ended(text: str) -> str:
+    return text if not text or text.endswith("\n") else text + "\n"
+
+
+def print_next_steps(result: Result, flags: Sequence[str]) -> None:
+    if waiting := [call for call in result.pending if call.reason == "approval"]:
+        tell(f"Run {result.id} is waiting for approval of:", colour="yellow")
+        click.echo("\n".join(map(describe_call, waiting)), err=True)
+        tell("Decide with one of:")
+        tell(next_command("approve", result.id, flags))
+        tell(next_command("deny", result.id, flags))
+    elif result.status == "paused":
+        tell(f"Run {result.id} is waiting for its client's own tools.", colour="yellow")
+    elif planned := [call for call in result.calls if call.status == "planned"]:
+        tell("This was a dry run. These writes were planned, and not sent:", colour="yellow")
+        click.echo("\n".join(map(describe_call, planned)), err=True)
+        tell("Send them with:")
+        tell(next_command("apply", result.id, flags))
+
+
+def print_result(result: Result, flags: Sequence[str], *, json_output: bool) -> None:
+    """The script's output goes to standard output, and all else to standard error."""
+    if json_output:
+        print_json(result)
+        return
+    click.echo(plain(output_of(result)), nl=False)
+    click.echo(plain(_ended(result.stderr)), nl=False, err=True)
+    if result.error:
+        click.secho(describe_error(result.error), err=True, fg="red")
+    for notice in result.warnings:
+        warn(notice.message)
+    for call in result.calls:
+        if call.access == "write" and call.status in _FATES:
+            tell(f"Write {call.server}.{call.tool}: {_FATES[call.status]}")
+    print_next_steps(result, flags)
+
+
+def exit_for(result: Result) -> click.exceptions.Exit:
+    return click.exceptions.Exit({"ok": 0, "paused": PAUSED}.get(result.status, FAILED))

@@ -1,0 +1,117 @@
+"""`toolcell serve`: its options, and the settings that they make."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from toolcell.cli import options
+from toolcell.cli.failures import Failure, checking
+from toolcell.cli.model import bridge_options, model_options
+from toolcell.cli.options import DURATION, LABEL, POSITIVE, RETENTION, SIZE, setting
+
+if TYPE_CHECKING:
+    from toolcell.http import ServeOptions
+    from toolcell.service import Settings
+
+_SETTINGS = (
+    *("store", "shared_store", "retention", "lease", "relist"),
+    *("max_runs", "max_runs_per_tenant", "max_memory"),
+)
+_LISTENING = (
+    *("host", "port", "jwks_url", "issuer", "audience", "max_grant_lifetime", "anonymous"),
+    *("drain", "read_timeout", "keepalive"),
+)
+
+
+def settings_of(given: dict[str, Any]) -> "Settings":
+    from toolcell.service import Settings
+
+    for name in ("retention", "lease", "relist", "max_memory"):
+        if given[name] == 0:
+            raise Failure(f"--{name.replace('_', '-')} must be above 0")
+    return Settings(**{name: given[name] for name in _SETTINGS})
+
+
+def listening_of(given: dict[str, Any]) -> "ServeOptions":
+    from toolcell.http import ServeOptions
+
+    hosts = [host.strip() for each in given["allowed_host"] for host in each.split(",")]
+    with checking():
+        return ServeOptions(
+            # An empty secret is refused as too short. To take it for none would turn grants off.
+            secret=os.environ.get("TOOLCELL_SECRET"),
+            allowed_hosts=tuple(filter(None, hosts)),
+            bridge=bridge_options(given),
+            **{name: given[name] for name in _LISTENING},
+        )
+
+
+@click.command()
+@options.policy_option("A policy file, or a folder of them.", required=True)
+@setting("--host", default="127.0.0.1", help="Beyond loopback, needs grants or --anonymous.")
+@setting("--port", type=click.IntRange(0, 65535), default=8080, help="0 takes a free port.")
+@setting("--workers", type=click.IntRange(1, 256), default=1, help="Processes on the one port.")
+@setting("--stdio", is_flag=True, help="Serve MCP on standard input and output, and no port.")
+@setting("--session", type=LABEL, help="With --stdio: the conversation's id.")
+@setting(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    help="The log goes to standard error, as JSON unless that is a terminal.",
+)
+@options.store_option
+@setting("--shared-store", is_flag=True, help="Other services use the same SQLite file.")
+@setting("--retention", type=RETENTION, default="30d", help="How long records last, or `forever`.")
+@setting("--jwks-url", metavar="URL", help="Check grants against an identity provider's keys.")
+@setting("--issuer", help="The `iss` that a grant must have.")
+@setting("--audience", default="toolcell", help="The `aud` that a grant must have.")
+@setting("--max-grant-lifetime", type=DURATION, default="24h", help="Refuse longer grants.")
+@setting("--anonymous", is_flag=True, help="Let callers run scripts with no grant.")
+@setting("--allowed-host", multiple=True, metavar="NAME", help="A Host that callers may use.")
+@model_options
+@setting("--memory-ttl", type=DURATION, default="24h", help="How long chats keep their scripts.")
+@setting("--stream-keepalive", type=DURATION, default="10s", help="Longest silence in a stream.")
+@setting("--max-chat-request", type=SIZE, default="64MiB", help="Largest chat request.")
+@setting("--max-model-reply", type=SIZE, default="64MiB", help="Largest reply from the model.")
+@setting("--max-runs", type=POSITIVE, default=1024, help="Runs in progress, over all workers.")
+@setting("--max-runs-per-tenant", type=POSITIVE, help="Default: half of --max-runs.")
+@setting("--max-memory", type=SIZE, help="Over all workers. Default: 3/4 of what there is.")
+@setting("--drain", type=DURATION, default="30s", help="Time for runs to end after SIGTERM.")
+@setting("--read-timeout", type=DURATION, default="30s", help="Time for a request to arrive.")
+@setting("--keepalive", type=DURATION, default="75s", help="How long an idle connection stays.")
+@setting("--lease", type=DURATION, default="15s", help="How long a silent process keeps its runs.")
+@setting("--relist", type=DURATION, default="10s", help="How often tools are listed again.")
+def serve(**given: Any) -> None:
+    """Serve POST /execute, MCP and the model bridge.
+
+    With TOOLCELL_SECRET or --jwks-url set, each request needs a grant. With neither, the service
+    is for one user, on loopback. SIGTERM or Ctrl-C lets running scripts end; a second one stops
+    them.
+
+    \b
+    toolcell serve --policy finance.toml
+    toolcell serve --policy policies/ --host 0.0.0.0 --workers 4
+    toolcell serve --policy finance.toml --stdio
+    """
+    if given["stdio"] and given["workers"] > 1:
+        raise click.UsageError("--stdio serves one client, so it cannot have --workers.")
+    if given["session"] and not given["stdio"]:
+        raise click.UsageError("--session is for --stdio. Over HTTP, each request names its own.")
+
+    from toolcell import logs
+    from toolcell.cli import local, serving
+
+    logs.configure_logging(given["log_level"])
+    if given["stdio"]:
+        policy = local.one_policy(given["policy"])
+        local.complete(serving.on_stdio(policy, settings_of(given), given["session"]))
+        return
+    plan = serving.Plan(local.policies_at(given["policy"]), settings_of(given), listening_of(given))
+    if given["workers"] == 1:
+        serving.check_address(plan.listening)
+        local.complete(serving.on_port(plan, serving.announce))
+        return
+    from toolcell.cli.workers import supervise
+
+    supervise(plan, given["workers"])
