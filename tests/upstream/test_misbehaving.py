@@ -253,6 +253,25 @@ async def test_a_write_is_in_doubt_unless_the_status_refused_it(status, outcome)
     assert seen == ["ok"]
 
 
+async def test_a_refused_listing_does_not_cost_the_session():
+    methods, limited = [], []
+
+    async def answer(request, tool):
+        methods.append((await request.json()).get("method") if request.content_length else None)
+        if limited:
+            return web.Response(status=429)
+
+    async with (
+        intercepting(answer, "sse") as origin,
+        connected(rogue.table(url=f"{origin}/mcp", transport="sse"), relist=0.02) as client,
+    ):
+        limited.append(True)
+        await until(lambda: "429" in client.upstreams.down.get("rogue", ""))
+        limited.clear()
+        await until(lambda: not client.upstreams.down)
+    assert methods.count("initialize") == 1
+
+
 async def test_redirects_are_followed_only_within_the_origin_and_cookies_are_not_kept():
     elsewhere, cookies = [], []
 

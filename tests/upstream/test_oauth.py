@@ -97,11 +97,13 @@ async def test_a_revoked_token_is_renewed_and_the_write_runs_once():
     assert issuer.accepted == ["ok", "drop"]
 
 
-async def test_a_refused_secret_means_nothing_was_sent():
+async def test_a_refused_secret_means_nothing_was_sent(caplog):
+    caplog.set_level("DEBUG")
     async with authorised(issuer := Issuer()) as client:
         issuer.secret = "rotated"
         issuer.valid.clear()
         with pytest.raises(NotSent, match="server 'rogue' could not be authorised") as caught:
             await client.reply("ok", write=True)
-    assert SECRET not in str(caught.value)
+    assert SECRET not in str(caught.value) + caplog.text
+    assert issuer.issued[0] not in caplog.text
     assert issuer.accepted == []

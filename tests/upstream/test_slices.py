@@ -1,7 +1,7 @@
 import json
 from unittest import mock
 
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec import Raw
 
@@ -22,10 +22,10 @@ def test_unescaping_in_slices_gives_the_same_text(text, ascii_only, size):
         assert slices.unescape(Raw(json.dumps(text, ensure_ascii=ascii_only))) == text.encode()
 
 
-@settings(deadline=None)
+@settings(deadline=None, suppress_health_check=[HealthCheck.too_slow])
 @given(ROWS, st.integers(0, 999), st.sampled_from(["", *',"{}[]', "},{"]), st.integers(4, 40))
 def test_checking_in_slices_agrees_with_a_parser(rows, place, damage, size):
-    text = json.dumps(rows)
+    text = json.dumps(rows, ensure_ascii=False)
     place = 1 + place % len(text)
     text = text[:place] + damage + text[place:]
     try:

@@ -11,7 +11,14 @@ from yarl import URL
 
 from toolcell.limits import KIB, MIB
 from toolcell.policy import Server
-from toolcell.upstream.errors import Broken, NotSent, Unanswered, Unreachable, UpstreamError
+from toolcell.upstream.errors import (
+    Broken,
+    Misunderstood,
+    NotSent,
+    Unanswered,
+    Unreachable,
+    UpstreamError,
+)
 from toolcell.upstream.link import Headers
 from toolcell.upstream.masking import Masker
 from toolcell.upstream.oauth import Tokens
@@ -26,10 +33,6 @@ _REFUSALS = frozenset(
 _TRANSPORT_HEADERS = frozenset(
     {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
 )
-
-
-class Rejected(NotSent):
-    """An HTTP status refused the request."""
 
 
 def _proxy_for(url: URL) -> str | None:
@@ -60,7 +63,8 @@ def status_error(response: aiohttp.ClientResponse) -> UpstreamError:
     elif response.status in (401, 403):
         status += "; check the credentials in the policy"
     if response.status in _REFUSALS:
-        return Rejected(f"refused the request with {status}")
+        kind = Misunderstood if response.status in (400, 404) else NotSent
+        return kind(f"refused the request with {status}")
     return (Broken if response.status in (502, 503, 504) else Unanswered)(f"answered {status}")
 
 

@@ -25,5 +25,9 @@ class Unreachable(NotSent):
     """The connection was already gone. A new one may work."""
 
 
+class Misunderstood(NotSent):
+    """The server could not place the request. It may be another version of itself by now."""
+
+
 class Broken(Unanswered):
     """The connection went while the call was on it. A new one may work."""

@@ -92,7 +92,9 @@ class Inbox:
             return
         frame, tail = bytes(self._held), self._tail
         self.discard()
-        if (request := reply_id(frame[:_EDGE])) is not None:
+        head = frame[:_EDGE]
+        ending = (tail or frame[-_EDGE:]) if _REPLY.match(head) else b""
+        if (request := reply_id(head, ending)) is not None:
             # The caller parses it, so a large reply is scanned once, and off the event loop.
             self._settle(request, frame if tail is None else TooLarge("sent too large a reply"))
         elif tail is None:

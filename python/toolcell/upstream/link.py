@@ -12,9 +12,9 @@ from mcp_types import METHOD_NOT_FOUND
 from msgspec import Struct
 
 from toolcell.limits import MIB
-from toolcell.upstream.errors import Unreachable, UpstreamError
+from toolcell.upstream.errors import Misunderstood, Unreachable, UpstreamError
 from toolcell.upstream.framing import Inbox
-from toolcell.upstream.messages import Address, encode
+from toolcell.upstream.messages import ANY_RESPONSE, Address, decode, encode
 
 Headers = Mapping[str, str]
 
@@ -22,6 +22,7 @@ _UNCANCELLABLE = ("initialize", "server/discover")
 # A change just before a subscription starts would be missed, so its start counts as one.
 _NOTICES = ("notifications/tools/list_changed", "notifications/subscriptions/acknowledged")
 _MAX_ANSWERS_IN_FLIGHT = 32
+_FIRST_PAUSE, _MAX_PAUSE = 0.125, 30.0
 
 
 class Outgoing(Struct, frozen=True):
@@ -134,24 +135,28 @@ class Link(ABC):
         self._soon(self._watch())
 
     async def _watch(self) -> None:
-        pause = 1.0
+        pause = _FIRST_PAUSE
         while not self.lost:
+            began = time.monotonic()
             try:
                 if not await self._listen():
                     return
             except Unreachable as error:
                 self.lose(str(error))
+            except Misunderstood:
+                return
             except UpstreamError:
-                pause = min(pause * 2, 30)
-            await asyncio.sleep(pause / 4)
+                pass
+            lasted = time.monotonic() - began > _MAX_PAUSE
+            pause = _FIRST_PAUSE if lasted else min(pause * 2, _MAX_PAUSE)
+            await asyncio.sleep(pause)
 
     async def _listen(self) -> bool:
         """Hear notices until their stream ends. False if asking again is of no use."""
-        if self.envelope:
-            await self.request(
-                "subscriptions/listen", {"notifications": {"toolsListChanged": True}}
-            )
-        return False
+        if not self.envelope:
+            return False
+        wanted = {"notifications": {"toolsListChanged": True}}
+        return not decode(await self.request("subscriptions/listen", wanted), ANY_RESPONSE).error
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

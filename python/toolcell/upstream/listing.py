@@ -101,7 +101,7 @@ def _parse(digest: bytes, definitions: list[Raw], stateless: bool, masker: Maske
                 if problem := find_invalid_x_mcp_header(spec.input_schema):
                     raise ValueError(f"{spec.name}: {problem}")
                 listing.mirrored[spec.name] = x_mcp_header_map(spec.input_schema)
-        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        except (ValueError, TypeError, msgspec.DecodeError, RecursionError) as error:
             listing.skipped.append(f"tool {number}: {error}")
             continue
         if listing.tools.setdefault(spec.name, spec) != spec:

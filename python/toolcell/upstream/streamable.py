@@ -8,7 +8,6 @@ import aiohttp
 from toolcell.upstream.endpoint import (
     SESSION_HEADER,
     Endpoint,
-    Rejected,
     check_headers,
     next_chunk,
     short_body,
@@ -159,9 +158,7 @@ class StreamableLink(Link):
 
     async def _listen(self) -> bool:
         if self.envelope:
-            with contextlib.suppress(Rejected):
-                await super()._listen()
-            return False
+            return await super()._listen()
         async with await self._endpoint.send("GET", self._url, self._headers()) as response:
             if response.status != 200 or not _is_stream(response):
                 # A 404 may mean no such route or no such session: listing the tools will tell.
@@ -171,7 +168,7 @@ class StreamableLink(Link):
             events = Events(Inbox(self._on_message, shared=True))
             while chunk := await next_chunk(response):
                 events.feed(chunk)
-        raise Broken("closed the stream of notices")
+        return True
 
     async def _shut(self) -> None:
         if self._session:

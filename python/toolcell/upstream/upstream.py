@@ -12,6 +12,7 @@ from toolcell.limits import KIB, show_size
 from toolcell.policy import Server
 from toolcell.upstream.errors import (
     Broken,
+    Misunderstood,
     NotSent,
     TooLarge,
     Unanswered,
@@ -153,8 +154,7 @@ class Upstream:
             except UpstreamError as error:
                 self._report(error)
                 backoff = min(backoff * 2, _MAX_BACKOFF, max(self._relist, _RELIST_GAP))
-                if link and not link.lost and isinstance(error, NotSent):
-                    # It may be back as another version of itself.
+                if link and not link.lost and isinstance(error, Unreachable | Misunderstood):
                     link.lose(str(error))
             self.tried.set()
             await asyncio.sleep(min(backoff, self._relist))
