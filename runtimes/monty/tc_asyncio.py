@@ -1,11 +1,13 @@
 """`await` on finished values, calls that overlap, and the common part of `asyncio`."""
 
 import asyncio
+import time
 
 from tc_core import link, stop
 
 unawaited = {}
 started = []
+awaited = set()
 in_flight = {}
 
 
@@ -39,14 +41,25 @@ def awaitable(value):
     if iscoroutine(value):
         unawaited.pop(id(value), None)
         return value
-    return value if isinstance(value, asyncio.Task) else _finished(value)
+    if isinstance(value, asyncio.Task):
+        awaited.add(value)
+        return value
+    return _finished(value)
 
 
 def _report():
     for _, name, line in list(unawaited.values())[:5]:
-        link.ask("never_awaited", name, line)
+        where = f" on line {line}" if line else ""
+        link.ask("warn", "never_awaited", f"{name}(){where} was never awaited, so it did not run.")
     if [task for task in started if not task.done()]:
-        link.ask("never_awaited", None, None)
+        link.ask("warn", "never_awaited", "A task that nothing awaited was cut off by the end.")
+    for task in [task for task in started if task.done() and task.exception() is not None]:
+        from tc_errors import arrived, guard
+
+        error = arrived(task.exception())
+        guard(error)
+        if task not in awaited:
+            link.ask("warn", "never_awaited", f"A task that nothing awaited failed: {error!r}")
 
 
 link.endings.append(_report)
@@ -108,13 +121,13 @@ def gather(*values, return_exceptions=False):
 
 
 async def wait(values, *, timeout=None, return_when=asyncio.ALL_COMPLETED):
-    tasks = [create_task(value) for value in values]
+    tasks = [awaitable(create_task(value)) for value in values]
     return await asyncio.wait(tasks, timeout=timeout, return_when=return_when)
 
 
 async def wait_for(value, timeout):
     is_sleep = iscoroutine(value) and "external_future" in repr(value)
-    task = asyncio.create_task(value) if is_sleep else create_task(value)
+    task = asyncio.create_task(value) if is_sleep else awaitable(create_task(value))
     if timeout is not None and not task.done():
         await asyncio.wait([task], timeout=timeout)
         if not task.done():
@@ -132,8 +145,28 @@ async def to_thread(function, /, *args, **kwargs):
     return await awaitable(later(function)(*args, **kwargs))
 
 
+class Loop:
+    def run_until_complete(self, value):
+        return run(value)
+
+    def create_task(self, value, *, name=None):
+        return create_task(value, name=name)
+
+    def run_in_executor(self, executor, function, *args):
+        return create_task(to_thread(function, *args))
+
+    def time(self):
+        return time.monotonic()
+
+    def close(self):
+        pass
+
+
+get_event_loop = get_running_loop = Loop
+
+
 def as_completed(values):
-    waiting = [create_task(value) for value in values]
+    waiting = [awaitable(create_task(value)) for value in values]
 
     async def take():
         if not [task for task in waiting if task.done()]:

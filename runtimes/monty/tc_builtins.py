@@ -7,6 +7,10 @@ from collections import namedtuple
 CALLABLE = ("function", "builtin_function_or_method", "type", "partial", "_lru_cache_wrapper")
 
 
+class Object:
+    pass
+
+
 def delete(container, key):
     if isinstance(container, dict):
         container.pop(key)

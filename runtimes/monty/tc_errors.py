@@ -178,7 +178,17 @@ def hit(kind):
     return (BaseException,)
 
 
+def _warn_of_key():
+    message = "On Monty, a KeyError holds its key as a string, also where the key was a number."
+    link.ask("warn", "engine_difference", message)
+
+
 def bind(error):
+    """What an `except ... as name` clause names, once the name is set."""
+    if type(error) is KeyError and error.args and _warn_of_key not in link.endings:
+        key = error.args[0]
+        if key in ("None", "True", "False") or key.lstrip("-(")[:1].isdigit() or key[:2] == "('":
+            link.endings.append(_warn_of_key)
     return (BaseException,)
 
 

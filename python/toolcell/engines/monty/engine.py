@@ -7,7 +7,9 @@ import hashlib
 import os
 import signal
 import time
+from functools import partial
 
+import psutil
 import pydantic_monty
 from pydantic_monty import (
     AsyncMonty,
@@ -34,6 +36,10 @@ _DAY = 86_400
 _GRACE = 0.25
 """Seconds that one long operation may overrun the fuel before its worker is killed."""
 _QUIET = 0.05
+
+
+class _DeadOnArrival(Exception):
+    """The worker died while it was idle. The run has done nothing yet, so it takes another."""
 
 
 class _Exit:
@@ -114,6 +120,12 @@ class MontyEngine:
             return Outcome(failure=failures.unsupported(error.feature, error.line, error.hint))
         except (TooComplex, UnicodeEncodeError) as error:
             return Outcome(failure=Failure(kind="syntax", message=f"SyntaxError: {error}"))
+        for _ in range(_MAX_IDLE):
+            with contextlib.suppress(_DeadOnArrival):
+                return await self._attempt(job, program, host)
+        return Outcome(failure=_broken("no worker stayed alive"))
+
+    async def _attempt(self, job: Job, program: Program, host: Host) -> Outcome:
         checkout = (await self._started()).checkout(
             limits={
                 "max_memory": job.limits.memory,
@@ -141,9 +153,11 @@ class MontyEngine:
     ) -> Outcome:
         session = Session(job, program, host)
         pid = worker.worker_pid
+        was_idle = pid in self._idle
         if pid is not None:
             self._idle.discard(pid)
             self._busy.add(pid)
+            host.meter.resident = partial(_resident, pid)
         began, cpu_before = time.perf_counter(), cpu_seconds(pid)
         result = failure = None
         try:
@@ -154,6 +168,12 @@ class MontyEngine:
             spent = time.perf_counter() - began - session.waited >= _budget(job)
             failure = failures.explain(error, program, job.limits, spent=spent)
         except MontyCrashedError as error:
+            if (
+                was_idle
+                and not (error.timed_out or session.began)
+                and time.perf_counter() - began < _QUIET
+            ):
+                raise _DeadOnArrival from error
             failure = failures.reached("fuel", job.limits) if error.timed_out else _broken(error)
         finally:
             seconds = time.perf_counter() - began - session.waited
@@ -162,6 +182,7 @@ class MontyEngine:
             fuel = (
                 job.limits.fuel if failure and failure.limit == "fuel" else used * FUEL_PER_SECOND
             )
+            host.meter.resident = None
             host.meter.seconds = seconds
             host.meter.fuel = min(int(fuel), job.limits.fuel)
             if pid is not None:
@@ -181,8 +202,6 @@ class MontyEngine:
 
 
 def _is_ours(pid: int) -> bool:
-    import psutil
-
     try:
         process = psutil.Process(pid)
         return process.ppid() == os.getpid() and process.status() != psutil.STATUS_ZOMBIE
@@ -190,10 +209,17 @@ def _is_ours(pid: int) -> bool:
         return False
 
 
+def _resident(pid: int) -> int:
+    try:
+        return int(psutil.Process(pid).memory_info().rss)
+    except psutil.Error:
+        return 0
+
+
 def _budget(job: Job) -> float:
     return min(max(job.limits.fuel / FUEL_PER_SECOND, 1e-6), _DAY)
 
 
-def _broken(error: Exception) -> Failure:
+def _broken(error: Exception | str) -> Failure:
     message = f"Monty's worker process died or failed: {str(error)[:300]}"
     return Failure(kind="internal", message=message, hint="Run the script again.")

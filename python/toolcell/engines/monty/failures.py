@@ -33,12 +33,21 @@ def reached(
     return Failure(kind="limit", limit=limit, message=message, line=line)
 
 
-def beyond_script(name: str, message: str, limits: Limits, line: int | None) -> Failure | None:
+def beyond_script(
+    name: str, message: str, program: Program, limits: Limits, line: int | None
+) -> Failure | None:
     """The failure, if this error is one that a script must not catch."""
+    if _is_quoted(message, program):
+        return None
     if name == "RecursionError" and message.startswith("maximum recursion depth exceeded"):
         return reached("stack", limits, line)
     feature = missing_feature(name, message)
     return unsupported(feature, line) if feature else None
+
+
+def _is_quoted(message: str, program: Program) -> bool:
+    """Whether the script wrote the message itself."""
+    return any(message in unit.source for unit in program.units.values())
 
 
 def explain(
@@ -48,23 +57,21 @@ def explain(
     frames = _frames(error.traceback(), program)
     line = next((line for file, line, _ in reversed(frames) if file == MAIN), None)
     name, message = type(error.exception()).__name__, error.display("msg")
-    if isinstance(error, MontySyntaxError) and all(
-        f.filename in program.units for f in error.traceback()
-    ):
-        line = line or program.units[MAIN].source.rstrip().count("\n") + 1
+    # A script can raise one too, but then some function is running.
+    if name == "SyntaxError" and not any(frame.function_name for frame in error.traceback()):
+        if line is None and "deeply nested" not in message:
+            line = program.units[MAIN].source.rstrip().count("\n") + 1
         return Failure(kind="syntax", message=f"SyntaxError: {message[:_TEXT]}", line=line)
     if name == "TimeoutError" and spent and message.startswith("feed time limit exceeded"):
         return reached("fuel", limits, line)
-    if name == "MemoryError" and _OUT_OF_MEMORY.match(message):
+    if name == "MemoryError" and _OUT_OF_MEMORY.match(message) and not _is_quoted(message, program):
         return reached("memory", limits, line)
     if message.count(_MARK) >= 3:
         message, name, raised_at, _ = message.rsplit(_MARK, 3)
         if re.fullmatch(r"[1-9][0-9]{0,6}", raised_at) and int(raised_at) != line:
             line = int(raised_at)
             frames.append((MAIN, line, "<call>"))
-    elif not _raised_by_hand(frames, program) and (
-        failure := beyond_script(name, message, limits, line)
-    ):
+    elif failure := beyond_script(name, message, program, limits, line):
         return failure
     elif name == "KeyError":
         # Monty keeps only the text of a key, so digits may have been a number or a string.
@@ -92,13 +99,6 @@ def _frames(frames: list[Frame], program: Program) -> list[tuple[str, int, str]]
 
 def _quote(program: Program, file: str, line: int) -> str:
     return "".join(program.units[file].source.split("\n")[line - 1 : line]).strip()[:200]
-
-
-def _raised_by_hand(frames: list[tuple[str, int, str]], program: Program) -> bool:
-    if not frames:
-        return False
-    file, line, _ = frames[-1]
-    return re.match(r"raise \w+Error\([\"']", _quote(program, file, line)) is not None
 
 
 def _traceback(frames: list[tuple[str, int, str]], program: Program, headline: str) -> str:

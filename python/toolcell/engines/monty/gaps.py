@@ -8,7 +8,8 @@ import io
 import re
 import sys
 import types
-from asyncio import Task
+import uuid
+from asyncio import AbstractEventLoop, Task
 from pathlib import PosixPath
 
 from toolcell.engines.base import RUNTIMES
@@ -49,7 +50,7 @@ _DATA = (
     *(collections.Counter, collections.defaultdict, collections.deque, decimal.Decimal),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
 )
-_OTHERS = (
+_OTHERS: tuple[type, ...] = (
     *(types.FunctionType, types.CoroutineType, types.BuiltinFunctionType, type, complex),
     *(re.Pattern, re.Match, Task, io.TextIOWrapper, PosixPath, type({}.keys()), type({}.items())),
 )
@@ -64,6 +65,7 @@ _NOT_YET = re.compile(r"(?:The monty syntax parser|Monty) does not (?:yet )?supp
 _ADMITTED = re.compile(
     r"\b[Mm]onty\b|not yet (?:support|implement)|not supported in this environment"
     r"|^JSON(?:De|En)coder.__init__\(\) got an unexpected keyword argument '(?:object_|cls|parse_)"
+    r"|^cannot create '(?:object|property)' instances"
     r"|^Pattern\.\w+\(\) takes exactly one argument"
 )
 _DUNDERS = _names("__cause__ __class__ __context__ __dict__ __doc__ __module__ __traceback__")
@@ -115,10 +117,14 @@ def _missing_attribute(owner: str, name: str, rest: str) -> str | None:
     if "setting new attributes" in rest:
         settable = is_error or owner in ("function", "module")
         return f"setting attributes on a {owner}" if settable else None
-    if owner in _TYPES:
+    if owner == "Loop":
+        lacks = hasattr(AbstractEventLoop, name)
+    elif owner in _TYPES:
         lacks = hasattr(_TYPES[owner], name)
     elif owner in ("JSONDecodeError", "PatternError"):
         lacks = name in _DUNDERS or name in ("colno", "doc", "lineno", "msg", "pos")
+    elif owner == "UUID":
+        lacks = hasattr(uuid.UUID, name)
     else:
         lacks = name in _DUNDERS or (is_error and hasattr(OSError, name))
     return f"{owner}.{name}" if lacks else None

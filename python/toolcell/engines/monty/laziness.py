@@ -9,6 +9,8 @@ from functools import cached_property
 from tree_sitter import Node
 
 from toolcell.engines.monty.draft import Draft, Unsupported, arguments, field
+from toolcell.engines.monty.gaps import types_with
+from toolcell.engines.monty.library import is_ours
 from toolcell.script.syntax import line_of, parts, plain_string
 
 _READ_ALL = frozenset(
@@ -70,13 +72,18 @@ def is_stepped(draft: Draft, node: Node) -> bool:
 class _Writes:
     """Which calls may end in a write, judged by name. A doubt counts as a write."""
 
-    def __init__(self, draft: Draft, writes: frozenset[str]) -> None:
+    def __init__(self, draft: Draft, writes: frozenset[str], escapes: bool) -> None:
         self.draft = draft
+        self.escapes = escapes
         self.exact = writes
         self.known = {name.rpartition(".")[2] for name in writes}
         self.known |= {name for name, path in draft.imported.items() if self._is_write(path)}
-        dynamic = draft.calls_to("getattr") and draft.script.words & {"mcp", "actions"}
-        self.possible = bool(writes or dynamic or "call_tool" in draft.script.words)
+        passed = any(
+            draft.call_of(node) is None
+            for name in draft.given
+            for node in draft.reads.get(name, ())
+        )
+        self.possible = bool(writes or escapes or passed or "call_tool" in draft.script.words)
 
     def _is_write(self, path: str) -> bool:
         return path.rpartition(".")[2] in self.known
@@ -99,9 +106,20 @@ class _Writes:
             return not draft.is_hook(draft.callee(call), "_tc_later")
         if name == "call_tool":
             return not (given := arguments(call)) or plain_string(given[0], draft.data) is None
-        if draft.callee(call).type == "identifier" and name in draft.variables:
-            return True
-        return bool(self.exact) and name in draft.skills
+        if name in draft.skills:
+            return bool(self.exact)
+        if name == "map":
+            return any(self._is_write(draft.text(given)) for given in arguments(call)[:1])
+        callee = draft.callee(call)
+        if callee.type == "identifier":
+            return name in draft.variables or (is_ours(draft, callee) and name in draft.imported)
+        # A server under another name, as in `shop = mcp.shop`.
+        owner = field(callee, "object")
+        if not self.escapes or owner.type != "identifier" or name in draft.functions:
+            return False
+        if draft.text(owner) in draft.variables:
+            return not types_with(name)
+        return draft.path(owner).startswith("mcp.")
 
     @cached_property
     def calls(self) -> list[Node]:
@@ -124,20 +142,23 @@ class _Writes:
         return [call for call in everything if call in found]
 
 
-def rewrite_generators(draft: Draft, written: frozenset[str]) -> None:
+def rewrite_generators(draft: Draft, written: frozenset[str], *, escapes: bool) -> None:
     if not draft.nodes["generator_expression"]:
         return
-    writes = _Writes(draft, written)
+    writes = _Writes(draft, written, escapes)
     for node in draft.nodes["generator_expression"]:
         if is_read_whole(draft, node):
             continue
         taker = draft.taker(node)
         consumer = draft.path(draft.callee(taker)) if taker else ""
         stops = taker is not None and consumer in _DECISIVE and arguments(taker)[0] == node
+        scope = draft.scope(node)
+        # The rewriting adds an outer loop, and inner ones cannot see the names of a class body.
+        stops = stops and not (scope and scope.type == "class_definition")
         risky = draft.between(writes.calls, node)
         if any(writes.is_direct(call) for call in risky) or (risky and not stops):
             raise Unsupported(
-                "a write inside a generator expression: it would make every call at once",
+                "a call that may write inside a generator expression, as it would make them all",
                 line_of(node),
                 "Use a for loop",
             )

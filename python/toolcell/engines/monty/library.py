@@ -22,7 +22,7 @@ _PATCHES = {
     f"{module}.{name}": (shim, name)
     for module, shim, names in [
         ("asyncio", "asyncio", "as_completed create_task gather iscoroutine run"),
-        ("asyncio", "asyncio", "to_thread wait wait_for"),
+        ("asyncio", "asyncio", "get_event_loop get_running_loop to_thread wait wait_for"),
         ("asyncio", "sync", "BoundedSemaphore Event Lock Semaphore TaskGroup"),
         ("asyncio", "errors", "CancelledError"),
         ("dataclasses", "library", "asdict replace"),
@@ -107,7 +107,6 @@ def _restate(draft: Draft, node: Node, statements: list[str]) -> None:
 def _check_module(draft: Draft, module: str, line: int) -> None:
     if module in STAND_INS:
         # Loaded ahead, because an import inside a builtin's callback cannot reach the host.
-        draft.shim("core", "link")
         draft.header.append((f"import {module} as _tc_module", line))
     elif module not in BUNDLED and module.partition(".")[0] in sys.stdlib_module_names:
         raise Unsupported(f"the module {module}", line)
@@ -162,9 +161,14 @@ def rewrite_names(draft: Draft) -> None:
         if literal and (kinds := types_with(literal)):
             draft.replace(draft.callee(call), draft.shim("builtins", "has"))
             draft.wrap(given[1], "", f", {kinds!r}")
+    for call in draft.calls_to("object"):
+        draft.replace(draft.callee(call), draft.shim("builtins", "Object"))
     _typed_dicts(draft)
     _method_values(draft)
     if "re" in draft.script.words:
+        if "re" in draft.imported and draft.defines("re") and "re" in draft.reads:
+            problem = "with `re` also used as a variable, `$` does not match before a last newline"
+            draft.differs(draft.reads["re"][0], problem)
         for node in draft.nodes["string_content"]:
             if draft.data.startswith(b"(?a", node.start_byte):
                 draft.differs(node, r"(?a) has no effect, so \w and \d match any script")

@@ -1,28 +1,40 @@
 """Turns a job into the code that Monty runs. Nothing that keeps the host safe rests on this."""
 
+import builtins
+import keyword
+
 from msgspec import Struct
 
 from toolcell.contract import Notice
 from toolcell.engines.base import Job
 from toolcell.engines.monty import laziness, library, statements, tools
 from toolcell.engines.monty.draft import Draft, Unsupported
+from toolcell.engines.monty.gaps import MISSING_BUILTINS
 from toolcell.script import Script
 from toolcell.script.syntax import parts
 
 MAIN = "<python-input-0>"
+_SCRIPT = "<script>"
 
-# Most results are plain JSON, and this saves them the trip to the host that loads a shim.
+# A script made only of these needs no rewriting, so it is not even parsed.
+_PLAIN_WORDS = frozenset(
+    {
+        *("False", "None", "True", "and", "else", "if", "in", "is", "not", "or", "pass"),
+        *("abs", "max", "min", "print", "range", "round", "sorted", "sum"),
+    }
+)
+_MEANINGFUL = frozenset(
+    {*keyword.kwlist, *dir(builtins), *MISSING_BUILTINS, *tools.NAMES, "asyncio", "json"}
+    - _PLAIN_WORDS
+)
+# A scalar goes to the host in a list, which saves the trip that loads a shim.
 _PLAIN_ENDING = """
-if _tc_v is not None:
-    import json
-    try:
-        _tc_v = json.dumps(_tc_v, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
-        _tc_v = len(_tc_v) <= {output} and _tc_v
-    except Exception:
-        from tc_core import finish, link
-        link.ask, link.output = _tc_ask, {output}
-        _tc_v = finish(_tc_v)
-_tc_v"""
+
+if _tc_v is None or type(_tc_v) is int and -1e18 < _tc_v < 1e18 or type(_tc_v) is str and len(_tc_v) < {output}:
+    return [_tc_v]
+import tc_core
+tc_core.link.ask, tc_core.link.output = _tc_ask, {output}
+tc_core.finish(_tc_v)"""  # noqa: E501
 _UNREAD = "_tc_ask('stop', 'unsupported', 'this syntax')\n"
 
 
@@ -46,16 +58,20 @@ class Program(Struct, frozen=True):
     """The units, by the file name that Monty reports for each."""
 
     units: dict[str, Unit]
+    asks: bool = True
+    """Whether it is sure to want the function that calls the host."""
     reads_inputs: bool = False
     warnings: tuple[Notice, ...] = ()
 
 
 def build(job: Job) -> Program:
     """Raises Unsupported, or TooComplex."""
+    if plain := _plain(job):
+        return plain
     main = Draft(job.script, job, is_skill=False)
     if main.root.has_error:
         # Monty words the syntax error. If it finds none, the script must not run unguarded.
-        unit = Unit("script.py", job.script.source, _UNREAD + job.script.source, (None,))
+        unit = Unit(_SCRIPT, job.script.source, _UNREAD + job.script.source, (None,))
         return Program({MAIN: unit})
     _rewrite(main, job)
     units, notices = {}, list(main.notices)
@@ -64,14 +80,9 @@ def build(job: Job) -> Program:
         units[f"/tc_skill_{name}.py"] = _skill(name, script, job, notices)
         words |= script.words
     reads_inputs = "inputs" in words or "toolcell" in words
-    first = []
-    if main.shims or job.skills or reads_inputs or job.script.returns:
-        first = _opening(job, reads_inputs)
-        ending = _finish(main)
-    else:
-        ending = _finish_plainly(main, job)
-    units[MAIN] = _unit("script.py", main, first, ending)
-    return Program(units, reads_inputs, tuple(notices))
+    ending = _finish(main)
+    units[MAIN] = _unit(_SCRIPT, main, _opening(job, reads_inputs), ending)
+    return Program(units, reads_inputs=reads_inputs, warnings=tuple(notices))
 
 
 def _rewrite(draft: Draft, job: Job) -> None:
@@ -86,7 +97,7 @@ def _rewrite(draft: Draft, job: Job) -> None:
     statements.rewrite_async(draft)
     statements.rewrite_exceptions(draft)
     laziness.rewrite_iterators(draft, uses_host=tools.uses_tools(draft))
-    laziness.rewrite_generators(draft, job.writes)
+    laziness.rewrite_generators(draft, job.writes, escapes=escapes)
 
 
 def _skill(name: str, script: Script, job: Job, notices: list[Notice]) -> Unit:
@@ -99,7 +110,7 @@ def _skill(name: str, script: Script, job: Job, notices: list[Notice]) -> Unit:
         raise Unsupported(f"{error.feature}, in the skill {name}", None) from None
     notices += [Notice(note.kind, f"In the skill {name}: {note.message}") for note in draft.notices]
     first = ["from tc_core import link as _tc_link; _tc_ask = _tc_link.ask"]
-    return _unit(f"skills/{name}.py", draft, first, "")
+    return _unit(f"<skill {name}>", draft, first, "")
 
 
 def _opening(job: Job, reads_inputs: bool) -> list[str]:
@@ -139,16 +150,20 @@ def _finish(draft: Draft) -> str:
     return "\n\n_tc_finish(None)"
 
 
-def _finish_plainly(draft: Draft, job: Job) -> str:
-    last = _last_expression(draft)
-    prints = {(call.start_byte, call.end_byte) for call in draft.calls_to("print")}
-    if last is None or last in prints:
-        return "\n\nNone"
-    draft.surround(*last, "_tc_v = (", ")")
-    if draft.binds("len") or draft.binds("Exception"):
-        draft.header += [(line, None) for line in _opening(job, reads_inputs=False)]
-        return "\n\n_tc_finish(_tc_v)"
-    return "\n" + _PLAIN_ENDING.format(output=job.limits.output)
+def _plain(job: Job) -> Program | None:
+    script = job.script
+    words, code = script.words, script.code
+    if (
+        "." in code
+        or job.skills
+        or not (words.isdisjoint(_MEANINGFUL) and words.isdisjoint(job.tools))
+    ):
+        return None
+    if script.last_expression:
+        start, end = script.last_expression
+        ending = _PLAIN_ENDING.format(output=job.limits.output)
+        code = f"{code[:start]}_tc_v = ({code[start:end]}){code[end:]}{ending}"
+    return Program({MAIN: Unit(_SCRIPT, script.source, code, ())}, asks=False)
 
 
 def _unit(name: str, draft: Draft, first: list[str], ending: str) -> Unit:

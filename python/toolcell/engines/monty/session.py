@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import json
 import random
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from pydantic_monty import (
     AsyncFunctionSnapshot,
     AsyncFutureSnapshot,
     AsyncMontySession,
+    AsyncNameLookupSnapshot,
     AsyncSnapshot,
     ExternalResult,
     MontyComplete,
@@ -58,6 +60,8 @@ class Session:
     def __init__(self, job: Job, program: Program, host: Host) -> None:
         self.warnings = list(program.warnings)
         self.waited = 0.0
+        self.began = False
+        """Whether anything has come from the worker."""
         self._job = job
         self._program = program
         self._host = host
@@ -86,22 +90,27 @@ class Session:
             raise Ended(failures.reached("output", self._job.limits)) from None
 
     def _print(self, stream: Stream, text: str) -> None:
+        self.began = True
         if not self._silenced and not self._host.write(stream, text):
             self._silenced = True
             self._brake.reschedule(0)
 
     async def _drive(self, worker: AsyncMontySession) -> str | None:
-        inputs: dict[str, Any] = {"_tc_ask": _tc_ask}
+        inputs: dict[str, Any] = {"_tc_ask": _tc_ask} if self._program.asks else {}
         if self._program.reads_inputs:
             inputs["_tc_json"] = self._job.inputs
         step = await worker.feed_start(
             self._program.units[MAIN].code, inputs=inputs, print_callback=self._print, os=self._read
         )
+        self.began = True
         while not isinstance(step, MontyComplete):
             if self._silenced:
                 raise Ended(failures.reached("output", self._job.limits))
             step = await self._answer(step)
         result = step.output
+        match result:
+            case [int() | str() | None as scalar]:
+                result = None if scalar is None else json.dumps(scalar, ensure_ascii=False)
         if (
             self._silenced
             or result is False
@@ -116,12 +125,16 @@ class Session:
         most = self._job.limits.output
         return len(text) > most or len(text.encode()) > most
 
-    async def _answer(self, step: AsyncSnapshot) -> AsyncSnapshot:
+    async def _answer(
+        self, step: AsyncFunctionSnapshot | AsyncFutureSnapshot | AsyncNameLookupSnapshot
+    ) -> AsyncSnapshot:
         if isinstance(step, AsyncFutureSnapshot):
             future, value = await self._next_settled()
             return await step.resume({future: {"return_value": value}})
-        if not isinstance(step, AsyncFunctionSnapshot):
-            return await step.resume()  # type: ignore[union-attr]
+        if isinstance(step, AsyncNameLookupSnapshot):
+            if step.variable_name == _tc_ask.__name__:
+                return await step.resume(value=_tc_ask)
+            return await step.resume()
         name = step.function_name
         if step.is_os_function:
             answer = await self._ambient(name, step)
@@ -163,13 +176,18 @@ class Session:
                 return _FUTURE
             case "open", int(key) if key in self._gates:
                 self._ready.append((self._gates.pop(key), None))
-            case "never_awaited", str() | None as name, int() | None as line:
-                self._never_awaited(name, line)
+            case "warn", "never_awaited" | "engine_difference" as kind, str(message):
+                notice = Notice(kind, message[:300])
+                if notice not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
+                    self.warnings.append(notice)
             case "lacks", str(module), str(name), int(line):
                 if feature := missing_member(module, name):
                     raise Ended(failures.unsupported(feature, _line(line)))
             case "caught", str(name), str(message):
-                if failure := failures.beyond_script(name, message, self._job.limits, None):
+                limits = self._job.limits
+                if failure := failures.beyond_script(
+                    name, message[:300], self._program, limits, None
+                ):
                     raise Ended(failure)
             case "stop", "unsupported", str(feature):
                 raise Ended(failures.unsupported(feature))
@@ -189,16 +207,6 @@ class Session:
             )
         )
         return self._ids
-
-    def _never_awaited(self, name: str | None, line: int | None) -> None:
-        if name is None:
-            message = "A task was still running when the script ended, as nothing awaited it."
-        else:
-            where = f" on line {line}" if _line(line) else ""
-            message = f"{name[:100]}(){where} was never awaited, so it did not run."
-        notice = Notice("never_awaited", message)
-        if notice not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
-            self.warnings.append(notice)
 
     async def _wait(self, only: int | None, until_ns: int | None) -> Delivery | None:
         began = time.perf_counter()

@@ -27,6 +27,10 @@ def rewrite_exceptions(draft: Draft) -> None:
         _handler(draft, node)
     for node in draft.nodes["raise_statement"]:
         _raise(draft, node)
+    if "exception" not in draft.functions:
+        for node in draft.attributes.get("exception", ()):
+            if (call := draft.call_of(node)) and not arguments(call):
+                draft.wrap(call, f"{draft.shim('errors', 'arrived')}(")
     if "errors" not in draft.shims and not draft.script.words & {"return_exceptions", "ToolError"}:
         return
     for call in draft.calls_to("isinstance"):

@@ -11,7 +11,7 @@ from toolcell.script.syntax import line_of
 
 _ANSWERED = ("search_tools", "describe_tool", "get_run")
 _HELPERS = frozenset({*_ANSWERED, "call_tool", "paginate"})
-_NAMES = _HELPERS | OURS | {"ToolError", "ToolDenied", "inputs"}
+NAMES = _HELPERS | OURS | {"ToolError", "ToolDenied", "inputs"}
 _STOPS_EARLY = frozenset({"all", "any", "break", "islice", "next", "takewhile", "zip"})
 _BLOCK, _LATER, _LAZY = range(3)
 
@@ -25,14 +25,14 @@ def bind_names(draft: Draft, job: Job) -> bool:
     """Returns whether `mcp`, a server or `actions` may be held under some other name."""
     roots = {path.partition(".")[0] for path in draft.imported.values()}
     words = draft.script.words
-    wanted = (_NAMES | draft.given) & (draft.reads.keys() | roots)
+    wanted = (NAMES | draft.given) & (draft.reads.keys() | roots)
     if "toolcell" in wanted:
-        wanted |= (_NAMES & words) | {"inputs"}
+        wanted |= (NAMES & words) | {"inputs"}
     if not wanted:
         return False
     escapes = False
     values = {}
-    for name in sorted(wanted & _NAMES - {"toolcell"}):
+    for name in sorted(wanted & NAMES - {"toolcell"}):
         if name in ("mcp", "actions"):
             values[name], escaped = _namespace(draft, job, name, "toolcell" in wanted)
             escapes |= escaped
