@@ -1,5 +1,6 @@
 """The Python SDK's client on each transport."""
 
+import asyncio
 import contextlib
 
 import httpx2
@@ -50,3 +51,27 @@ class User:
     async def __call__(self, _context, params):
         self.asked.append(params.message)
         return self.answers.pop(0)
+
+
+class Notices:
+    """A client's message handler."""
+
+    def __init__(self):
+        self.changed = asyncio.Event()
+
+    async def __call__(self, message):
+        if isinstance(message, types.ToolListChangedNotification):
+            self.changed.set()
+
+    async def add_a_tool(self, client, name):
+        """Have the shop add a tool, wait for the notice, and find the tool in the description."""
+        swap = f"mcp.shop.swap_tools(add=[{name!r}])"
+        async with asyncio.timeout(30):
+            if client.protocol_version.startswith("2026"):
+                async with client.listen(tools_list_changed=True) as changes:
+                    await run(client, swap)
+                    await anext(aiter(changes))
+            else:
+                await run(client, swap)
+                await self.changed.wait()
+        assert name in await description(client)

@@ -3,10 +3,10 @@ import os
 import sys
 
 import pytest
-from mcp import Client, StdioServerParameters, types
+from mcp import Client, StdioServerParameters
 
 from tests.http.stack import SESSION_SEEN, shop_policy
-from tests.mcp_server.clients import EMAIL, YES, User, description, run
+from tests.mcp_server.clients import EMAIL, YES, Notices, User, run
 
 SERVE = """
 import asyncio, pathlib, sys
@@ -29,24 +29,12 @@ async def test_a_whole_conversation_on_stdio(stack, tmp_path, mode):
     server = StdioServerParameters(
         command=sys.executable, args=["-c", SERVE, str(tmp_path)], env=dict(os.environ)
     )
-    changed, name = asyncio.Event(), f"added_stdio_{mode}"
+    notices, name = Notices(), f"added_stdio_{mode}"
 
-    async def on_message(message):
-        if isinstance(message, types.ToolListChangedNotification):
-            changed.set()
-
-    options = {"mode": mode, "elicitation_callback": User(YES), "message_handler": on_message}
+    options = {"mode": mode, "elicitation_callback": User(YES), "message_handler": notices}
     async with Client(server, **options) as client, asyncio.timeout(60):
         assert (await run(client, SESSION_SEEN))[0].strip() == "desk"
         assert (await run(client, f"print({EMAIL})"))[0].startswith("sent")
-        swap = f"mcp.shop.swap_tools(add=[{name!r}])"
-        if client.protocol_version.startswith("2026"):
-            async with client.listen(tools_list_changed=True) as changes:
-                await run(client, swap)
-                await anext(aiter(changes))
-        else:
-            await run(client, swap)
-            await changed.wait()
-        assert name in await description(client)
+        await notices.add_a_tool(client, name)
     assert stack.written() == ["send_email"]
     assert (tmp_path / "returned").exists()

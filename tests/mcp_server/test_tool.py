@@ -1,11 +1,11 @@
 import asyncio
 
 import pytest
-from mcp import MCPError, types
+from mcp import MCPError
 
 from tests.http.serving import bearer, token
 from tests.http.stack import HANG, SESSION_SEEN
-from tests.mcp_server.clients import TRANSPORTS, connect, description, run
+from tests.mcp_server.clients import TRANSPORTS, Notices, connect, description, run
 from toolcell.contract import MAX_SCRIPT
 
 pytestmark = pytest.mark.parametrize("transport", TRANSPORTS)
@@ -72,24 +72,11 @@ async def test_the_description_follows_the_grant_and_the_policy(stack, transport
 
 
 async def test_a_change_of_tools_is_announced(stack, transport):
-    changed, name = asyncio.Event(), f"added_{transport}"
+    notices, name = Notices(), f"added_{transport}"
 
-    async def on_message(message):
-        if isinstance(message, types.ToolListChangedNotification):
-            changed.set()
-
-    async with connect(stack.local, transport, message_handler=on_message) as client:
+    async with connect(stack.local, transport, message_handler=notices) as client:
         assert name not in await description(client)
-        swap = f"mcp.shop.swap_tools(add=[{name!r}])"
-        async with asyncio.timeout(30):
-            if transport == "2026":
-                async with client.listen(tools_list_changed=True) as changes:
-                    await run(client, swap)
-                    await anext(aiter(changes))
-            else:
-                await run(client, swap)
-                await changed.wait()
-        assert name in await description(client)
+        await notices.add_a_tool(client, name)
         assert (await run(client, f"print({name}())"))[0].strip() == name
 
 
