@@ -7,6 +7,7 @@ import pytest
 
 from toolcell.contract import Request
 from toolcell.policy import parse_policy
+from toolcell.service import Settings, Toolcell
 
 pytestmark = pytest.mark.node
 
@@ -26,8 +27,6 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 async def service(folder, tmp_path_factory):
-    from toolcell.service import Settings, Toolcell
-
     state = tmp_path_factory.mktemp("state")
     policy = parse_policy(
         f"""

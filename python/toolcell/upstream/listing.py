@@ -15,7 +15,7 @@ from mcp.shared.inbound import (
 )
 from msgspec import Raw, Struct
 
-from toolcell.contract import MAX_NESTING, ToolSpec
+from toolcell.contract import MAX_NESTING, ToolSpec, nests_deeper
 from toolcell.limits import MIB, show_size
 from toolcell.upstream.errors import TooLarge, Unanswered
 from toolcell.upstream.link import Link
@@ -64,22 +64,9 @@ class Listing(Struct, frozen=True):
         return {MCP_NAME_HEADER: encode_header_value(tool), **mirrored}
 
 
-def _too_deep(values: list[Any]) -> bool:
-    for _ in range(MAX_NESTING):
-        values = [
-            child
-            for value in values
-            if isinstance(value, dict | list)
-            for child in (value.values() if isinstance(value, dict) else value)
-        ]
-        if not values:
-            return False
-    return True
-
-
 def _spec(source: bytes) -> ToolSpec:
     tool = _DEFINITION.decode(source)
-    if _too_deep([tool.input_schema, tool.output_schema, tool.annotations]):
+    if nests_deeper([tool.input_schema, tool.output_schema, tool.annotations], MAX_NESTING):
         raise ValueError(f"{tool.name} is nested more than {MAX_NESTING} deep")
     return ToolSpec(
         name=tool.name,

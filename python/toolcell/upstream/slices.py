@@ -21,14 +21,14 @@ _COMMA = re.compile(rb"(?=,)")
 _BETWEEN_OBJECTS = re.compile(rb"\}(?=,\s{0,16}\{)")
 
 
-def _slices(data: memoryview, boundary: re.Pattern[bytes]) -> Iterator[memoryview]:
+def _slices(data: memoryview, boundary: re.Pattern[bytes]) -> Iterator[bytes]:
     """The parts of `data`, less the comma that follows each chosen boundary."""
     start = 0
     while match := boundary.search(data, start + SLICE, start + 2 * SLICE):
-        yield data[start : match.end()]
+        yield bytes(data[start : match.end()])
         start = match.end() + 1
         time.sleep(0)
-    yield data[start:]
+    yield bytes(data[start:])
 
 
 def unescape(string: Raw) -> bytes:
