@@ -4,6 +4,7 @@ import datetime
 import sys
 from collections import namedtuple
 
+UTC = datetime.timezone.utc  # noqa: UP017
 CALLABLE = ("function", "builtin_function_or_method", "type", "partial", "_lru_cache_wrapper")
 
 
@@ -54,10 +55,10 @@ class Dates:
         return namedtuple("IsoCalendarDate", "year week weekday")(*parts)
 
     def utcnow(self):
-        return self.value.now(datetime.UTC).replace(tzinfo=None)
+        return self.value.now(UTC).replace(tzinfo=None)
 
     def utcfromtimestamp(self, seconds):
-        return self.value.fromtimestamp(seconds, datetime.UTC).replace(tzinfo=None)
+        return self.value.fromtimestamp(seconds, UTC).replace(tzinfo=None)
 
 
 class Text:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import io
+import warnings
 from pathlib import Path
 
 import pytest
@@ -136,6 +137,9 @@ class P:
 print([int(n) for n in calendar.monthrange(2024, 2)], calendar.day_abbr[6], string.punctuation)
 print(heapq.nlargest(2, [P(1), P(3), P(2)], key=operator.attrgetter("x")), replace(P(1), x=2))
 print(uuid.uuid4().version, repr(uuid.uuid5(uuid.NAMESPACE_URL, "a")))
+import csv, datetime
+csv.writer(sys.stdout).writerow([1, "a,b"])
+print(datetime.datetime.utcfromtimestamp(60), datetime.datetime.utcnow().tzinfo)
 sys.stdout.write("end")
 """,
     "builtins under other values": """
@@ -148,7 +152,7 @@ except KeyError: print(type, len)
 
 def on_cpython(code):
     printed = io.StringIO()
-    with contextlib.redirect_stdout(printed):
+    with contextlib.redirect_stdout(printed), warnings.catch_warnings(action="ignore"):
         exec(code, {"__name__": "__main__"})
     return printed.getvalue()
 

@@ -161,6 +161,10 @@ def rewrite_names(draft: Draft) -> None:
         if literal and (kinds := types_with(literal)):
             draft.replace(draft.callee(call), draft.shim("builtins", "has"))
             draft.wrap(given[1], "", f", {kinds!r}")
+    for node in (*draft.attributes.get("stdout", ()), *draft.attributes.get("stderr", ())):
+        taker = draft.taker(node)
+        if taker and draft.path(draft.callee(taker)) in ("csv.writer", "csv.DictWriter"):
+            draft.wrap(node, f"{draft.shim('builtins', 'extended')}(")
     for call in draft.calls_to("object"):
         draft.replace(draft.callee(call), draft.shim("builtins", "Object"))
     _typed_dicts(draft)
