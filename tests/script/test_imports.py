@@ -36,7 +36,7 @@ def test_ways_out_are_refused_even_if_listed(statement, listed):
 
 
 def test_threads_are_refused_in_favour_of_gather():
-    error = check_imports(prepare("from concurrent.futures import ThreadPoolExecutor"), None)
+    error = check_imports(prepare("import threading"), None)
     assert "asyncio.gather" in error.hint
 
 
@@ -45,6 +45,7 @@ def test_threads_are_refused_in_favour_of_gather():
     [
         ("import os, sys, urllib.parse, socketry\nfrom http import HTTPStatus", None),
         ("'import socket'  # import ssl", None),
+        ("from concurrent.futures import ThreadPoolExecutor", None),
         ("import collections.abc", ["collections"]),
         ("from urllib import parse", ["urllib.parse"]),
         ("from __future__ import annotations\nimport asyncio, actions, skills, toolcell", []),

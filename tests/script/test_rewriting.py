@@ -129,6 +129,7 @@ async def test_a_result_that_may_be_read_blocks(text):
         ("async def f():\n  return 3\nr = await f() ** 2", 9),
         ("async def f():\n  return 3\nr = -await f() ** await f() + 1", -26),
         ("r = (await tool(1)).get('k')", 1),
+        ("r = [await (1), await [2][\n0], -await 3]", [1, 2, -3]),
         ("r = await tool(tool(4)['k'])", {"k": 4}),
         ("r = await (0 if 0 else(tool)(1))", {"k": 1}),
         ("r = (await  # why\n  mcp.shop\n  .get(1))", {"k": 1}),

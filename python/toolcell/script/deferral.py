@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tree_sitter import Node
 
 from toolcell.script.outline import BUILTINS, DEFINED, Outline
-from toolcell.script.syntax import parts, text_of
+from toolcell.script.syntax import NOT_PRIMARY, parts, text_of
 
 MAX_STEPS = 50_000
 """Of following results. The calls that are left after that block."""
@@ -107,7 +107,9 @@ class Flow:
         return [call for call in self._outline.calls if self._may_defer(call)]
 
     def _may_defer(self, call: Node) -> bool:
-        if self._data[call.start_byte] == ord("*") or not self._may_be_tool(call.named_children[0]):
+        if NOT_PRIMARY.match(self._data, call.start_byte):
+            return False
+        if not self._may_be_tool(call.named_children[0]):
             return False
         end = self._follow(call, Shape.ONE)
         if isinstance(end, End):
@@ -124,7 +126,7 @@ class Flow:
             return meaning.partition(".")[0] in _NAMESPACES and "(" not in meaning
         if callee.type != "identifier":
             return True
-        if meaning in BUILTINS or meaning == "await" or self._waiter(callee):
+        if meaning in BUILTINS or self._waiter(callee):
             return False
         return self._outline.bindings.get(text_of(callee, self._data)) != {DEFINED}
 

@@ -10,11 +10,12 @@ _NEEDS = {
     module: need
     for need, modules in {
         "processes": "subprocess _posixsubprocess multiprocessing _multiprocessing pty pexpect "
-        "webbrowser asyncio.subprocess",
+        "webbrowser asyncio.subprocess "
+        "concurrent.futures.process concurrent.futures.ProcessPoolExecutor",
         "network": "socket _socket socketserver ssl _ssl requests httpx aiohttp urllib3 websockets "
         "paramiko urllib.request http.client http.server xmlrpc.client xmlrpc.server ftplib "
         "imaplib poplib smtplib telnetlib",
-        "threads": "threading _thread concurrent.futures",
+        "threads": "threading _thread",
         "native code": "ctypes _ctypes cffi",
     }.items()
     for module in modules.split()

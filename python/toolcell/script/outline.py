@@ -1,6 +1,7 @@
 """One walk over a script's tree: what it binds, imports and calls."""
 
 import builtins
+import re
 
 from tree_sitter import Node
 
@@ -13,6 +14,7 @@ BUILTINS = frozenset(vars(builtins)) - {"_"} | {"PythonFinalizationError", "exit
 OTHER = "?"
 DEFINED = "def"
 _IMPORTED = ":"
+_FIELDS = re.compile(rb"(?i)r?[ft]")
 _MAX_ALIASES = 4
 _MAX_PATH = 6
 MAX_NAME = 512
@@ -62,21 +64,18 @@ class Outline:
         stack = [root]
         while stack:
             node = stack.pop()
-            children = node.named_children
-            if not children:
-                if node.type == "return_statement" and node.start_byte >= function_end:
-                    self.returns = True
-                continue
             kind = node.type
+            if kind == "identifier":
+                continue
+            if kind == "string" and not _FIELDS.match(self.data, node.start_byte):
+                continue
+            children = node.named_children
             if kind == "call":
                 self.calls.append(node)
             elif kind == "attribute":
                 self.attributes.append(node)
                 children = children[:1]
-            elif kind == "string":
-                if len(children) == 3 and children[1].type == "string_content":
-                    continue
-            elif kind in _STATEMENTS:
+            elif kind in _STATEMENTS and children:
                 if kind == "function_definition":
                     function_end = max(function_end, node.end_byte)
                 _STATEMENTS[kind](self, node, children)

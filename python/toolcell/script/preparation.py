@@ -14,8 +14,12 @@ from toolcell.script.rewriting import apply_edits, find_edits
 from toolcell.script.syntax import breaks_line, line_of, parse, parts, text_of, trusted_until
 
 _WORD = re.compile(r"[^\W\d]\w*")
-# A script of these words alone has nothing to outline.
-_INERT = (BUILTINS | set(keyword.kwlist)) - {"__import__", "await", "def", "import", "return"}
+_CALLED = re.compile(r"(?<![.\w])(\w++)\s*+\(")
+# A script with none of these words, that calls only builtins, has nothing to outline.
+_NOTABLE = frozenset(
+    {"__import__", "actions", "asyncio", "await", "def", "import", "mcp", "return", "toolcell"}
+)
+_INERT = BUILTINS | set(keyword.kwlist)
 _NO_VALUE = frozenset({"assignment", "augmented_assignment", "named_expression", "yield"})
 _DECLARATIONS = frozenset(
     {
@@ -40,7 +44,7 @@ def prepare(text: str) -> Script:
     words = frozenset(_WORD.findall(source))
     statements = parts(root)
     last = _last_expression(root, statements, data)
-    if words <= _INERT:
+    if words.isdisjoint(_NOTABLE) and _INERT.issuperset(_CALLED.findall(source)):
         span = _span(last, data, data, 0)
         return Script(source=source, code=source, last_expression=span, words=words)
 

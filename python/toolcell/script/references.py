@@ -1,12 +1,15 @@
 """The tools and modules that a script names, for refusals before it runs."""
 
+import re
+
 from tree_sitter import Node
 
 from toolcell.contract import Via
 from toolcell.script.model import Import, Reference
-from toolcell.script.outline import BUILTINS, Outline
+from toolcell.script.outline import BUILTINS, OTHER, Outline
 from toolcell.script.syntax import line_of, parts, plain_string, text_of
 
+_ROOT = re.compile(rb"\w{1,64}+(?=\.)")
 _IMPORTERS = frozenset({"__import__", "builtins.__import__", "importlib.import_module"})
 _TAKE_A_TOOL = frozenset({"call_tool", "paginate", "toolcell.call_tool", "toolcell.paginate"})
 
@@ -31,7 +34,13 @@ def find_references(
             found.append((node, *tool))
 
     if "mcp" in words or "actions" in words:
-        found += [(n, *tool) for n in outline.attributes if (tool := _tool(outline.meaning(n)))]
+        for node in outline.attributes:
+            # Most attributes are of plain variables, which their first word gives away.
+            root = _ROOT.match(outline.data, node.start_byte)
+            if root and OTHER in outline.bindings.get(root[0].decode(), ()):
+                continue
+            if tool := _tool(outline.meaning(node)):
+                found.append((node, *tool))
     takes_tools = "call_tool" in words or "paginate" in words
     for call in outline.calls:
         callee = call.named_children[0]

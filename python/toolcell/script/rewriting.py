@@ -8,9 +8,15 @@ from tree_sitter import Node
 
 from toolcell.script.deferral import Flow
 from toolcell.script.outline import Outline
-from toolcell.script.syntax import BRACKETED, TooComplex, breaks_line, parts, trusted_until
+from toolcell.script.syntax import (
+    BRACKETED,
+    NOT_PRIMARY,
+    TooComplex,
+    breaks_line,
+    parts,
+    trusted_until,
+)
 
-_NOT_PRIMARY = re.compile(rb"[-+~*]|await\b")
 _GOES_ON = re.compile(rb"""[ \t]*+[.(\["']""")
 _NEEDS_QUOTING = re.compile(rb"[{}\\\n]")
 _MAX_CLIMB = 50
@@ -65,7 +71,7 @@ def apply_edits(data: bytes, edits: list[Edit]) -> bytes:
 def _operand(node: Node, data: bytes) -> Node | None:
     """What Python awaits. The parser takes in more: all of `a ** b`, and the invalid `-a`."""
     inner = parts(node)
-    if len(inner) != 1 or _NOT_PRIMARY.match(data, inner[0].start_byte):
+    if len(inner) != 1 or NOT_PRIMARY.match(data, inner[0].start_byte):
         return None
     operand = inner[0]
     while operand.type == "binary_operator":

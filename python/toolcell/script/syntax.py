@@ -17,6 +17,8 @@ _CHUNK = 256
 _INDENT = re.compile(rb"[\n\r\f]([ \t]*)(\\(?=[\r\n]))?")
 _NEWLINE = re.compile(rb"(?<!\\)\n")
 
+NOT_PRIMARY = re.compile(rb"[-+~*]|await(?![\w\x80-\xff])")
+"""Starts that the parser allows in an operand of `await`, or in a callee, and Python does not."""
 BRACKETED = frozenset(
     {
         "argument_list",
