@@ -4,6 +4,7 @@ import contextlib
 import itertools
 
 import pytest
+import structlog
 
 from tests.databases import *  # noqa: F403
 from tests.servers.launch import Shop
@@ -54,6 +55,15 @@ async def make_cell(tmp_path):
             return await stack.enter_async_context(Toolcell(policy, Settings(**settings)))
 
         yield make
+
+
+@pytest.fixture
+def info_logs():
+    """Let `capture_logs` see every event."""
+    before = structlog.get_config()["wrapper_class"]
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(0))
+    yield
+    structlog.configure(wrapper_class=before)
 
 
 @pytest.fixture(params=["wasm", "monty"])

@@ -4,6 +4,7 @@ import asyncio
 
 import msgspec
 import pytest
+from structlog.testing import capture_logs
 
 from tests.databases import outage
 from tests.servers.launch import Shop
@@ -103,9 +104,9 @@ async def test_a_hang_up_before_any_write_frees_the_key(cell, shop):
     assert len(shop.writes()) == 1
 
 
-async def test_a_planted_secret_is_in_no_response_record_or_log(make_cell, shop, store_url):
-    from structlog.testing import capture_logs
-
+async def test_a_planted_secret_is_in_no_response_record_or_log(
+    make_cell, shop, store_url, info_logs
+):
     header = 'headers = { X-Api-Key = "${KEY}" }\n'
     env = {"KEY": "credential-4f9a7c21"}
     cell = await make_cell(shop.toml(extra=header + NO_APPROVAL), env=env, store=store_url)
@@ -119,6 +120,7 @@ async def test_a_planted_secret_is_in_no_response_record_or_log(make_cell, shop,
         "hunter2-input",
     ]
     seen = msgspec.json.encode([result, await cell.get(result.id), logs]).decode()
+    assert logs
     assert "hunter2" not in seen
     assert env["KEY"] not in seen
     assert await cell.store.state(result.id) is None

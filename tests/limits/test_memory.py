@@ -1,6 +1,7 @@
 import pytest
 
 from tests.limits.stubborn import assert_stopped_by, stubborn
+from toolcell import Request
 
 SMALL = {"memory": "32MiB"}
 
@@ -13,8 +14,6 @@ async def test_memory_runs_out(run, body):
 
 
 async def test_monty_cannot_catch_it(cell):
-    from toolcell import Request
-
     request = Request(code=stubborn("x = 'a' * 100_000_000"), limits=SMALL, engine="monty")
     assert_stopped_by("memory", await cell.execute(request))
 

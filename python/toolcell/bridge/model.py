@@ -10,8 +10,10 @@ from typing import Any
 import aiohttp
 import msgspec
 from aiohttp.http_exceptions import HttpProcessingError
+from opentelemetry.trace import SpanKind
 from yarl import URL
 
+from toolcell import tracing
 from toolcell.bridge.completion import Chunk, Completion
 from toolcell.bridge.errors import ChatError
 from toolcell.bridge.options import BridgeOptions
@@ -54,6 +56,24 @@ class ModelServer:
         self, body: dict[str, Any], bill: Accounting, show: Callable[[ModelText], bool]
     ) -> Completion:
         """One whole reply. `show` gets streamed text, and says whether the caller saw it."""
+        read, written = bill.input_tokens, bill.output_tokens
+        failure = "failed"
+        with tracing.span("chat", SpanKind.CLIENT) as span:
+            try:
+                completion = await self._complete(body, bill, show)
+                failure = ""
+                return completion
+            finally:
+                about: dict[str, str | float] = {
+                    "gen_ai.request.model": str(body.get("model"))[:200],
+                    "gen_ai.usage.input_tokens": bill.input_tokens - read,
+                    "gen_ai.usage.output_tokens": bill.output_tokens - written,
+                }
+                tracing.describe(span, about, failure)
+
+    async def _complete(
+        self, body: dict[str, Any], bill: Accounting, show: Callable[[ModelText], bool]
+    ) -> Completion:
         data = msgspec.json.encode(body)
         shown = False
         attempt = 0
@@ -97,7 +117,7 @@ class ModelServer:
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", **tracing.trace_headers()}
         if self._options.model_key:
             headers["Authorization"] = f"Bearer {self._options.model_key}"
         url = (self._base / path).with_query(self._base.query)

@@ -84,8 +84,15 @@ class RunHost:
         """End the run. The first reason stands."""
         if self.ending is None and not self._closed:
             self.ending, paused, self.paused = error, self.paused, False
+            self._call_off()
             if not paused:
                 self._interrupt()
+
+    def _call_off(self) -> None:
+        """Cancel every call but the writes that are already logged."""
+        for task, entry in self._tasks.values():
+            if not (entry.sent or task.cancelling() or task is asyncio.current_task()):
+                task.cancel()
 
     def write(self, stream: Stream, text: str) -> bool:
         return not self.stopped and self.output.write(stream, text)
@@ -292,9 +299,7 @@ class RunHost:
             self.ending, self.paused = _DIVERGED, False
         if self._tasks:
             tasks = [task for task, _ in self._tasks.values()]
-            for task, entry in self._tasks.values():
-                if not entry.sent:
-                    task.cancel()
+            self._call_off()
             self._give_up_in(max(self._errand.limits.timeout - self._elapsed(), 0) + _WRITE_GRACE)
             await asyncio.wait(tasks)
         for timer in self._patience:

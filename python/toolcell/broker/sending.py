@@ -4,6 +4,9 @@ import asyncio
 import time
 from datetime import UTC, datetime
 
+from opentelemetry.trace import SpanKind
+
+from toolcell import tracing
 from toolcell.broker.errand import Ended, Errand, lease_lost
 from toolcell.broker.journal import Entry, Journal
 from toolcell.broker.ledger import over_limit
@@ -12,7 +15,7 @@ from toolcell.contract import Call, Error
 from toolcell.policy import Bound, Denied
 from toolcell.record import Write
 from toolcell.store import LeaseLost, NotApproved, QuotaExceeded
-from toolcell.upstream import NotSent, Reply, TooLarge, UpstreamError, Upstreams
+from toolcell.upstream import NotSent, Reply, TooLarge, UpstreamError
 
 KEY_META = "toolcell/idempotency-key"
 
@@ -70,7 +73,7 @@ class Sender:
             try:
                 if call.access == "write":
                     return await self._write(entry, call, tool, bound)
-                return await self._call(errand.upstreams, call, tool, bound, {})
+                return await self._call(call, tool, bound, {})
             except TooLarge:
                 call.status = "unknown" if call.access == "write" else "error"
                 raise Ended(over_limit("tool_result", errand.limits, call.line)) from None
@@ -80,9 +83,7 @@ class Sender:
         entry.sent, call.status = True, "unknown"
         self._usage.writes += 1
         try:
-            reply = await self._call(
-                errand.upstreams, call, tool, bound, {KEY_META: entry.write_key}
-            )
+            reply = await self._call(call, tool, bound, {KEY_META: entry.write_key})
         except NotSent:
             self._usage.writes -= 1
             call.status = "cancelled"
@@ -98,28 +99,33 @@ class Sender:
         await errand.tenure.store.settle(errand.run_id, call.call_id, call.status)
         return reply
 
-    async def _call(
-        self, upstreams: Upstreams, call: Call, tool: Tool, bound: Bound, meta: dict[str, str]
-    ) -> Reply:
-        began = time.perf_counter()
+    async def _call(self, call: Call, tool: Tool, bound: Bound, meta: dict[str, str]) -> Reply:
+        errand, began, failure = self._errand, time.perf_counter(), "unanswered"
         if not self._in_flight:
             self._busy_since = began
         self._in_flight += 1
-        try:
-            return await upstreams.call(
-                tool.server,
-                tool.name,
-                bound.arguments,
-                write=call.access == "write",
-                headers=bound.headers,
-                meta=meta,
-                tenant=self._errand.grant.tenant,
-                results=tool.rule.results,
-                max_bytes=self._errand.limits.tool_result,
-            )
-        finally:
-            ended = time.perf_counter()
-            call.duration_ms = round((ended - began) * 1000, 3)
-            self._in_flight -= 1
-            if not self._in_flight:  # Calls that overlap are counted once.
-                self._usage.tool_ms += (ended - self._busy_since) * 1000
+        with tracing.span(f"tools/call {tool.server}.{tool.name}", SpanKind.CLIENT) as span:
+            trace = tracing.trace_headers()
+            over_http = errand.policy.servers[tool.server].transport != "stdio"
+            try:
+                reply = await errand.upstreams.call(
+                    tool.server,
+                    tool.name,
+                    bound.arguments,
+                    write=call.access == "write",
+                    headers=trace | bound.headers if over_http else bound.headers,
+                    meta=trace | meta,
+                    tenant=errand.grant.tenant,
+                    results=tool.rule.results,
+                    max_bytes=errand.limits.tool_result,
+                )
+                failure = "" if reply.error is None else "tool_error"
+                return reply
+            finally:
+                ended = time.perf_counter()
+                call.duration_ms = round((ended - began) * 1000, 3)
+                self._in_flight -= 1
+                if not self._in_flight:  # Calls that overlap are counted once.
+                    self._usage.tool_ms += (ended - self._busy_since) * 1000
+                about = {"toolcell.call": call.call_id, "toolcell.access": call.access}
+                tracing.describe(span, about, failure)

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from toolcell import bridge, mcp_server
-from toolcell.http import openapi, probes, runs, tools
+from toolcell.http import observing, openapi, probes, runs, tools
 from toolcell.http.guard import Guard
 from toolcell.http.options import ServeOptions
 from toolcell.service import Toolcell
@@ -22,6 +22,7 @@ def create_app(cell: Toolcell, options: ServeOptions) -> web.Application:
     runs.mount(app, cell)
     tools.mount(app, cell)
     probes.mount(app, cell, guard)
+    observing.mount(app, cell)
     mcp_server.mount(app, cell)
     if (bridge_options := options.bridge_options()) is not None:
         bridge.mount(app, cell, bridge_options)

@@ -111,7 +111,7 @@ class Toolcell:
             "service": "is not started" if not self._started else None,
             "shutdown": "is draining" if self._admission.draining else None,
             "memory": "is short" if self._admission.short_of_memory else None,
-            "store": None if self.store.healthy else "is unavailable",
+            "store": self.store.problem,
         }
         return {part: problem for part, problem in problems.items() if problem}
 
@@ -150,6 +150,11 @@ class Toolcell:
         """Be told a policy's name when its tools change. Call the result to stop."""
         self._subscribers.add(callback)
         return lambda: self._subscribers.discard(callback)
+
+    def observe(self, callback: Callable[[Policy, Result], None]) -> Callable[[], None]:
+        """Be told of each run that ends or pauses. Call the result to stop."""
+        self._runner.observers.add(callback)
+        return lambda: self._runner.observers.discard(callback)
 
     def _announce(self, policy: str) -> None:
         for callback in [*self._subscribers]:

@@ -1,9 +1,8 @@
-"""Stores what became of an attempt, and logs it."""
+"""Stores what became of an attempt."""
 
 import asyncio
 from datetime import UTC, datetime
 
-import structlog
 from msgspec.structs import replace
 
 from toolcell.broker import Errand, Journal
@@ -15,7 +14,6 @@ from toolcell.service.redaction import for_record
 from toolcell.store import Conflict, LeaseLost, StoreError
 
 _SMALL_STATE = 200_000
-_log = structlog.get_logger("toolcell")
 
 
 def recorded(record: Record, result: Result, journal: Journal, policy: Policy) -> Record:
@@ -84,23 +82,3 @@ async def keep(record: Record, result: Result, journal: Journal, errand: Errand)
                 await store.finish(lease, final, state)
             except LeaseLost:
                 result.status, result.error = "error", lease_lost("lost")
-
-    usage, error = result.usage, result.error
-    _log.info(
-        "run",
-        run=result.id,
-        status=result.status,
-        error=error and error.kind,
-        limit=error and error.limit,
-        policy=errand.policy.name,
-        engine=usage.engine,
-        mode=journal.request.mode,
-        subject=errand.grant.subject,
-        tenant=errand.grant.tenant,
-        wall_ms=usage.wall_ms,
-        fuel=usage.fuel,
-        tool_calls=usage.tool_calls,
-        writes=usage.writes,
-        bytes_read=usage.bytes_read,
-        bytes_returned=usage.bytes_returned,
-    )

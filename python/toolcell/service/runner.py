@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 
+import structlog
 from msgspec import Struct
 from msgspec.structs import replace
+from opentelemetry.trace import Span
 
+from toolcell import tracing
 from toolcell.broker import Errand, Journal, Tenure
 from toolcell.contract import Error, Refused, Result
 from toolcell.engines.base import Engine
+from toolcell.policy import Policy
 from toolcell.record import Record
 from toolcell.service.admission import Admission
 from toolcell.service.attempt import Attempt
@@ -17,6 +21,8 @@ from toolcell.service.records import Records
 from toolcell.service.sandboxes import Sandboxes
 from toolcell.service.toolbox import Toolbox
 from toolcell.store import Lease, Store
+
+_log = structlog.get_logger("toolcell")
 
 
 class Launch(Struct, kw_only=True):
@@ -48,6 +54,7 @@ class Runner:
     ) -> None:
         self._store, self._records = store, records
         self._sandboxes, self._admission = sandboxes, admission
+        self.observers: set[Callable[[Policy, Result], None]] = set()
         self._tasks: set[asyncio.Task[Result]] = set()
 
     async def run(
@@ -71,11 +78,16 @@ class Runner:
             raise
 
     async def _run(self, launch: Launch, claim: Claim | None, caller: _Caller) -> Result:
+        structlog.contextvars.bind_contextvars(run=launch.record.id)
         try:
             engine, launch.record.sandbox = await self._sandboxes.get(launch.journal.usage.engine)
             if claim and (answer := await claim(launch)):
                 return answer
-            return await self._attempt(launch, engine, caller)
+            with tracing.span("replay" if launch.offline else "run") as span:
+                result = await self._attempt(launch, engine, caller)
+                if not launch.offline:
+                    self._report(launch, result, span)
+                return result
         finally:
             self._admission.leave(launch.record.grant.tenant)
 
@@ -95,6 +107,32 @@ class Runner:
         if not launch.offline:
             await keep(record, result, journal, errand)
         return result
+
+    def _report(self, launch: Launch, result: Result, span: Span) -> None:
+        usage, error, grant = result.usage, result.error, launch.record.grant
+        facts: dict[str, str | float | None] = {
+            "run": result.id,
+            "status": result.status,
+            "error": error.kind if error else None,
+            "limit": error.limit if error else None,
+            "policy": launch.toolbox.policy.name,
+            "engine": usage.engine,
+            "mode": launch.journal.request.mode,
+            "subject": grant.subject,
+            "tenant": grant.tenant,
+            "wall_ms": usage.wall_ms,
+            "fuel": usage.fuel,
+            "tool_calls": usage.tool_calls,
+            "writes": usage.writes,
+            "bytes_read": usage.bytes_read,
+            "bytes_returned": usage.bytes_returned,
+        }
+        _log.info("run", **facts)
+        if span.is_recording():
+            named = {f"toolcell.{key}": value for key, value in facts.items()}
+            tracing.describe(span, named, error.kind if error else None)
+        for observer in [*self.observers]:
+            observer(launch.toolbox.policy, result)
 
     def _errand(self, launch: Launch) -> Errand:
         record, journal, toolbox = launch.record, launch.journal, launch.toolbox

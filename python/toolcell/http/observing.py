@@ -1,0 +1,145 @@
+"""`/metrics`, and a span for each request. No label takes its value from a caller or a script."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+
+from aiohttp import hdrs, web
+from aiohttp.typedefs import Handler
+from opentelemetry.trace import SpanKind
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+)
+
+from toolcell import tracing
+from toolcell.contract import Result
+from toolcell.policy import CLIENT, Policy
+from toolcell.service import Toolcell
+from toolcell.web import grant_of
+
+_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+_PROBES = frozenset({"/healthz", "/readyz"})
+_GAUGE_EVERY = 5.0
+
+
+class Metrics:
+    """With several workers, prometheus-client sums them through PROMETHEUS_MULTIPROC_DIR."""
+
+    def __init__(self, cell: Toolcell) -> None:
+        self._cell = cell
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"toolcell_{name}", about, labels, registry=registry)
+
+        def seconds(name: str, about: str, *labels: str) -> Histogram:
+            name = f"toolcell_{name}_seconds"
+            return Histogram(name, about, labels, registry=registry, buckets=_SECONDS)
+
+        def gauge(name: str, about: str) -> Gauge:
+            return Gauge(f"toolcell_{name}", about, registry=registry, multiprocess_mode="livesum")
+
+        self._requests = seconds("http_request", "HTTP requests.", "route", "method", "status")
+        self._runs = counter(
+            "runs", "Runs that ended or paused.", "policy", "engine", "status", "error", "limit"
+        )
+        self._wall = seconds("run", "Time in runs that ended, less pauses.", "policy", "engine")
+        self._fuel = counter("fuel", "Fuel used by runs that ended.", "policy", "engine")
+        self._bytes = counter("bytes", "Read from tools, or returned.", "policy", "direction")
+        self._calls = counter("tool_calls", "Calls.", "policy", "server", "access", "status")
+        self._call_time = seconds("tool_call", "Time waiting for a tool.", "policy", "server")
+        self._gauges = {
+            gauge("runs_in_progress", "Runs that hold a slot."): lambda: cell.running,
+            gauge("memory_bytes", "Memory counted against the bound."): cell.memory_in_use,
+            gauge("servers_down", "Unreachable tool servers."): lambda: len(cell.servers_down()),
+            gauge("store_down", "Workers that lack the store."): lambda: not cell.store.healthy,
+            gauge("records_queued", "Records not yet stored."): lambda: cell.store.queued,
+        }
+
+    def count_run(self, policy: Policy, result: Result) -> None:
+        name, usage, error = policy.name, result.usage, result.error
+        kind, limit = (error.kind, error.limit or "") if error else ("", "")
+        self._runs.labels(name, usage.engine, result.status, kind, limit).inc()
+        if result.status == "paused":  # Its sums are counted once, when it ends.
+            return
+        self._wall.labels(name, usage.engine).observe(usage.wall_ms / 1000)
+        self._fuel.labels(name, usage.engine).inc(usage.fuel)
+        self._bytes.labels(name, "returned").inc(usage.bytes_returned)
+        if usage.bytes_read:
+            self._bytes.labels(name, "read").inc(usage.bytes_read)
+        for call in result.calls:
+            known = call.server in policy.servers or call.server == CLIENT
+            server = call.server if known else ""
+            self._calls.labels(name, server, call.access, call.status).inc()
+            if call.duration_ms:
+                self._call_time.labels(name, server).observe(call.duration_ms / 1000)
+
+    def _read_gauges(self) -> None:
+        for gauge, read in self._gauges.items():
+            gauge.set(read())
+
+    async def attached(self, _app: web.Application) -> AsyncIterator[None]:
+        async def keep_current() -> None:  # A scrape reaches only one of several workers.
+            while True:
+                self._read_gauges()
+                await asyncio.sleep(_GAUGE_EVERY)
+
+        detach, task = self._cell.observe(self.count_run), asyncio.create_task(keep_current())
+        yield
+        detach()
+        task.cancel()
+
+    async def scrape(self, request: web.Request) -> web.Response:
+        grant_of(request, "audit")
+        self._read_gauges()
+        registry = self._registry
+        if os.environ.get("PROMETHEUS_MULTIPROC_DIR"):
+            registry = CollectorRegistry()
+            multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        headers = {hdrs.CONTENT_TYPE: CONTENT_TYPE_LATEST}
+        return web.Response(body=generate_latest(registry), headers=headers)
+
+    @web.middleware
+    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path in _PROBES:
+            return await handler(request)
+        if "traceparent" not in request.headers:
+            return await self._observed(request, handler)
+        with tracing.continuing(request.headers):
+            return await self._observed(request, handler)
+
+    async def _observed(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else ""
+        method = request.method if request.method in hdrs.METH_ALL else "OTHER"
+        began, status = time.perf_counter(), 499  # The caller hung up, unless we learn better.
+        with tracing.span(f"{method} {route}", SpanKind.SERVER) as span:
+            try:
+                response = await handler(request)
+                status = response.status
+                return response
+            except web.HTTPException as redirect:
+                status = redirect.status
+                raise
+            finally:
+                self._requests.labels(route, method, status).observe(time.perf_counter() - began)
+                attributes: dict[str, str | float] = {
+                    "http.request.method": method,
+                    "http.route": route,
+                    "http.response.status_code": status,
+                }
+                tracing.describe(span, attributes, str(status) if status >= 500 else None)
+
+
+def mount(app: web.Application, cell: Toolcell) -> None:
+    metrics = Metrics(cell)
+    app.middlewares.insert(0, metrics.middleware)
+    app.cleanup_ctx.append(metrics.attached)
+    app.router.add_get("/metrics", metrics.scrape)
