@@ -1,14 +1,18 @@
 """The cache of the built runtime."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from wasmtime import Engine
+from wasmtime.component import Component
 
 from toolcell.engines.base import EngineUnavailable
-from toolcell.engines.wasm import cache
+from toolcell.engines.wasm import build, cache
 from toolcell.engines.wasm.settings import new_engine
 
 LOAD = """
@@ -52,6 +56,42 @@ def test_the_key_follows_the_guest(tmp_path, monkeypatch):
     with (tmp_path / "runtimes/wasm/_cell/calls.py").open("a") as file:
         file.write("\n")
     assert cache.cache_key() != before
+
+
+@pytest.mark.skipif(
+    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="x86 features"
+)
+def test_a_portable_build_is_kept_apart_and_needs_only_the_baseline(tmp_path, monkeypatch):
+    (tiny := tmp_path / "tiny.wat").write_text("(component (core module (func)))")
+    monkeypatch.setattr(build, "_snapshot", lambda _: tiny)
+    monkeypatch.setenv("TOOLCELL_CACHE", str(tmp_path))
+    needs = {}
+    for portable in "01":
+        monkeypatch.setenv("TOOLCELL_PORTABLE", portable)
+        cache.load_runtime(new_engine())
+        (built,) = tmp_path.glob(f"{cache.cache_key()}-*.cwasm")
+        # Wasmtime lists each feature in the file, followed by whether the code may use it.
+        needs[portable] = set(
+            re.findall(r"has_(\w+)\x02\x01", built.read_bytes().decode("latin-1"))
+        )
+    assert needs["1"] == {"cmpxchg16b", "popcnt", "sse3", "sse41", "sse42", "ssse3"}
+    assert needs["1"] < needs["0"]
+
+
+def test_a_misspelt_portable_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("TOOLCELL_PORTABLE", "yes")
+    with pytest.raises(EngineUnavailable, match="must be 0 or 1"):
+        cache.load_runtime(new_engine())
+
+
+def test_a_runtime_that_neither_fits_nor_can_be_replaced_says_why(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOOLCELL_CACHE", str(tmp_path))
+    key = cache.cache_key()
+    cache._store(tmp_path, key, Component(Engine(), "(component)").serialize(), "other")
+    # Unlike a folder's mode, this stops root too.
+    (tmp_path / f"{key}.lock").mkdir()
+    with pytest.raises(EngineUnavailable, match=r"run here \(.*compiled without.*PORTABLE=1"):
+        cache.load_runtime(new_engine())
 
 
 @pytest.mark.slow

@@ -44,8 +44,9 @@ def _snapshot(folder: Path) -> Path:
     return wasm
 
 
-def build() -> tuple[bytearray, str]:
-    """Native code for this machine, and the digest of the snapshot. Raises EngineUnavailable."""
+def build(*, portable: bool) -> tuple[bytearray, str]:
+    """Native code, and the digest of the snapshot. Raises EngineUnavailable."""
+    engine = new_engine(portable=portable)
     console = Console(stderr=True)
     console.print("Building the Wasm runtime. This takes about a minute, and is cached.")
     columns = SpinnerColumn(), TextColumn("{task.description}"), TimeElapsedColumn()
@@ -56,7 +57,7 @@ def build() -> tuple[bytearray, str]:
         step = progress.add_task("1/2 Snapshot CPython and its library", total=1)
         wasm = _snapshot(Path(folder))
         progress.advance(step)
-        step = progress.add_task("2/2 Compile it for this machine", total=1)
-        native = Component.from_file(new_engine(), wasm).serialize()
+        step = progress.add_task("2/2 Compile it to native code", total=1)
+        native = Component.from_file(engine, wasm).serialize()
         progress.advance(step)
         return native, hashlib.sha256(wasm.read_bytes()).hexdigest()[:16]

@@ -20,11 +20,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TOOLCELL_CACHE") or platformdirs.user_cache_path("toolcell"))
 
 
+def _portable() -> bool:
+    spelled = os.environ.get("TOOLCELL_PORTABLE") or "0"
+    if spelled not in ("0", "1"):
+        raise EngineUnavailable(f"TOOLCELL_PORTABLE must be 0 or 1, not {spelled[:40]!r}")
+    return spelled == "1"
+
+
 def cache_key() -> str:
     """A digest of all that goes into a build. Wasmtime itself checks the processor's features."""
     here = Path(__file__).parent
     guest = [path for path in (RUNTIMES / "wasm").rglob("*") if path.suffix in (".py", ".wit")]
-    digest = hashlib.sha256(f"{platform.system()} {platform.machine()}".encode())
+    digest = hashlib.sha256(f"{platform.system()} {platform.machine()} {_portable()}".encode())
     for package in ("componentize-py", "wasmtime", "tzdata"):
         digest.update(f"{package} {importlib.metadata.version(package)}".encode())
     for path in [*sorted(guest), here / "build.py", here / "settings.py"]:
@@ -49,7 +56,8 @@ def _checksum(path: Path) -> str:
     return f"{checksum:08x}"
 
 
-def _find(engine: Engine, folder: Path, key: str) -> tuple[Component, str] | None:
+def _find(engine: Engine, folder: Path, key: str, unfit: list[str]) -> tuple[Component, str] | None:
+    """The first file that loads. Why any before it did not is added to `unfit`."""
     # The name carries the build's digest and the file's checksum, so one rename publishes all.
     for path in sorted(folder.glob(f"{key}-*-*.cwasm")):
         _check_private(folder)
@@ -58,7 +66,10 @@ def _find(engine: Engine, folder: Path, key: str) -> tuple[Component, str] | Non
         try:
             if _checksum(path) == checksum:
                 return Component.deserialize_file(engine, str(path)), build
-        except (WasmtimeError, FileNotFoundError):
+            unfit.append("the file is damaged")
+        except WasmtimeError as error:
+            unfit.append(str(error).strip().splitlines()[-1].strip())
+        except FileNotFoundError:
             continue
     return None
 
@@ -78,8 +89,9 @@ def _store(folder: Path, key: str, native: bytearray, build: str) -> None:
 def load_runtime(engine: Engine) -> tuple[Component, str]:
     """The runtime and its build's digest, built first if need be. Raises EngineUnavailable."""
     folder, key = cache_folder(), cache_key()
+    unfit: list[str] = []
     try:
-        if found := _find(engine, folder, key):
+        if found := _find(engine, folder, key, unfit):
             return found
 
         import filelock
@@ -89,10 +101,16 @@ def load_runtime(engine: Engine) -> tuple[Component, str]:
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         _check_private(folder)
         with filelock.FileLock(folder / f"{key}.lock"):
-            if not (found := _find(engine, folder, key)):
-                _store(folder, key, *build())
-                found = _find(engine, folder, key)
+            if not (found := _find(engine, folder, key, unfit)):
+                _store(folder, key, *build(portable=_portable()))
+                found = _find(engine, folder, key, unfit)
     except OSError as error:
+        if unfit:
+            raise EngineUnavailable(
+                f"the Wasm runtime in {folder} cannot run here ({unfit[-1]}), and cannot be "
+                f"replaced: {error.strerror}; build it again, with TOOLCELL_PORTABLE=1 if it is "
+                "for other processors, or set TOOLCELL_CACHE to a folder that you can write to"
+            ) from error
         raise EngineUnavailable(
             f"the Wasm runtime cannot be cached in {folder}: {error.strerror}; "
             "set TOOLCELL_CACHE to a folder that you can write to"

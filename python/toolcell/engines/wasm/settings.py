@@ -1,8 +1,11 @@
 """How Wasmtime is set up. These choices are compiled into the cached runtime."""
 
+import platform
+
 from wasmtime import Config, Engine
 from wasmtime import _bindings as ffi
 
+from toolcell.engines.base import EngineUnavailable
 from toolcell.limits import MIB
 
 # CPython frees a linked structure recursively, at about 1 MiB of stack for 2,000 nodes.
@@ -10,9 +13,22 @@ WASM_STACK = 32 * MIB
 # Wasmtime trusts that the thread has this much. With no room to spare, the host would crash.
 THREAD_STACK = WASM_STACK + 8 * MIB
 
+# The target, and the features beyond its minimum, of a build that is to run on other machines.
+_BASELINES = {
+    ("Linux", "x86_64"): ("x86_64-unknown-linux-gnu", ("x86-64-v2",)),
+    ("Linux", "aarch64"): ("aarch64-unknown-linux-gnu", ()),
+}
 
-def new_engine() -> Engine:
+
+def new_engine(*, portable: bool = False) -> Engine:
+    """A portable engine compiles without the newer features of this machine's processor."""
     config = Config()
+    if portable:
+        if (baseline := _BASELINES.get((platform.system(), platform.machine()))) is None:
+            raise EngineUnavailable("TOOLCELL_PORTABLE is for Linux on x86-64 or Arm; unset it")
+        config.target, features = baseline
+        for feature in features:
+            config.cranelift_flag_enable(feature)
     config.consume_fuel = True
     config.epoch_interruption = True
     # Wasmtime aborts if the Wasm stack is larger than the async one, though that is never used.
