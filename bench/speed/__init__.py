@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to the peers in one interleaved run."""

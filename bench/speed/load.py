@@ -1,0 +1,89 @@
+"""Runs that compete: beside heavy jobs, by the thousand, and for cores."""
+
+import asyncio
+import os
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+import psutil
+
+from bench.speed import jobs, stage
+from bench.speed.measure import Row, check, interleave, sampler
+from bench.speed.trivial import execute
+from tests.servers.launch import Shop
+from toolcell.limits import GIB
+
+_WAITING = 1000
+_SPIN = "total = 0\nfor i in range(1_000_000):\n    total += i % 7\ntotal"
+
+
+async def tail(rounds: int, peer: str | None) -> AsyncIterator[Row]:
+    answer = jobs.overdue(jobs.open_orders())
+    with (
+        stage.listening([*stage.ORDERS, "--transport", "http"]) as (upstream, _),
+        stage.served(stage.reading("orders", upstream)) as (url, _),
+    ):
+        async with aiohttp.ClientSession(url) as http:
+            trivial = sampler(partial(execute, http, "print(1)"), "1\n", 0.005)
+
+            async def beside_jobs(count: int) -> list[float]:
+                sampling = asyncio.ensure_future(trivial(count))
+                while not sampling.done():
+                    check(await execute(http, jobs.OURS["one call"]), answer)
+                return await sampling
+
+            took = await interleave({"idle": trivial, "busy": beside_jobs}, rounds, 200)
+    busy, idle = took["busy"], took["idle"]
+    work = "A trivial run's p99 while 50,000-row jobs run"
+    yield Row(work, str(busy), f"its idle median: {idle}", busy.p99 / idle.median, 10)
+
+
+async def waiting(rounds: int, peer: str | None) -> AsyncIterator[Row]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Shop(Path(folder), "stdio") as shop,
+        stage.served(shop.toml()) as (url, pid),
+    ):
+        async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0)) as http:
+            runs = asyncio.gather(*(execute(http, "slow(10)['peak']") for _ in range(_WAITING)))
+            most = 0
+            while not runs.done():
+                memory = await asyncio.to_thread(psutil.Process(pid).memory_full_info)
+                most = max(most, memory.pss)
+                await asyncio.wait([runs], timeout=2)
+            peaks = await runs
+    check([peak for peak in peaks if not isinstance(peak, int)], [])
+    work = f"{_WAITING:,} Wasm runs waiting on a 10 s tool"
+    yield Row(
+        f"{work}: overlap", f"{max(peaks):,}", f"{_WAITING:,}", max(peaks) / _WAITING, None, 1
+    )
+    yield Row(f"{work}: peak PSS", f"{most / GIB:.2f} GiB", "2 GiB", most / (2 * GIB), 1)
+
+
+async def cores(rounds: int, peer: str | None) -> AsyncIterator[Row]:
+    allowed = sorted(os.sched_getaffinity(0))
+    with stage.served("") as (url, pid):
+        async with aiohttp.ClientSession(url) as http:
+
+            async def on(count: int, _: int) -> list[float]:
+                for thread in psutil.Process(pid).threads():
+                    os.sched_setaffinity(thread.id, allowed[:count])
+                began = time.perf_counter()
+                answers = await asyncio.gather(*(execute(http, _SPIN) for _ in range(4)))
+                check(answers, [2999997] * 4)
+                return [time.perf_counter() - began]
+
+            took = await interleave({"one": partial(on, 1), "two": partial(on, 2)}, rounds, 1)
+    ratio = took["one"].median / took["two"].median
+    yield Row(
+        "CPU-bound runs on two cores",
+        str(took["two"]),
+        f"one core: {took['one']}",
+        ratio,
+        None,
+        1.7,
+    )
