@@ -48,6 +48,7 @@ async def test_real_answers_fit_their_schemas(spec, http):
     assert (await conforming("post", "/execute", json={"code": "1 / 0"}))["error"]
     assert (await conforming("get", "/executions"))["executions"]
     assert (await conforming("get", "/tools", params={"format": "json"}))["tools"]
+    assert (await conforming("get", "/whoami"))["policies"]
     await conforming("get", "/healthz")
     await conforming("get", "/readyz")
 

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
-from toolcell import bridge, mcp_server
-from toolcell.http import observing, openapi, probes, runs, tools
+from toolcell import bridge, console, mcp_server
+from toolcell.http import caller, observing, openapi, probes, runs, tools
 from toolcell.http.guard import Guard
 from toolcell.http.options import ServeOptions
 from toolcell.service import Toolcell
@@ -21,10 +21,12 @@ def create_app(cell: Toolcell, options: ServeOptions) -> web.Application:
     app[PATIENCE] = options.read_timeout
     runs.mount(app, cell)
     tools.mount(app, cell)
+    caller.mount(app, cell)
     probes.mount(app, cell, guard)
     observing.mount(app, cell)
     mcp_server.mount(app, cell)
     if (bridge_options := options.bridge_options()) is not None:
         bridge.mount(app, cell, bridge_options)
+    console.mount(app)
     openapi.mount(app, options)
     return app

@@ -8,6 +8,7 @@ import msgspec
 from aiohttp import web
 
 from toolcell.contract import MAX_SCRIPT, Label, Request, Result
+from toolcell.http.caller import Caller
 from toolcell.http.options import ServeOptions
 from toolcell.http.probes import Health, Readiness
 from toolcell.http.runs import Decisions
@@ -36,6 +37,7 @@ _OPERATIONS = {
     "GET /tools": _Operation(
         "tools", "The tools that the caller may use.", Tools, query=ToolsQuery, also="text/plain"
     ),
+    "GET /whoami": _Operation("whoami", "The caller's grant and policies.", Caller),
     "GET /executions": _Operation("list", "List records, newest first.", Listing, query=Filter),
     "GET /executions/{id}": _Operation("get", "Read a run's record.", Record),
     "POST /executions/{id}/resume": _Operation(

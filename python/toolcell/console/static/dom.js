@@ -1,0 +1,47 @@
+// The one way that text reaches the page: as text nodes, with what cannot be seen spelt out.
+
+// Controls, format and bidirectional marks, odd spaces, and letters that are drawn as nothing.
+const UNSEEN = /(?![ \n\t])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\ufffc\u{1d159}]/gu;
+
+export const hasUnseen = (text) => text.search(UNSEEN) >= 0;
+
+function appendText(parent, text) {
+  let from = 0;
+  for (const { 0: character, index } of text.matchAll(UNSEEN)) {
+    const mark = document.createElement("span");
+    mark.className = "unseen";
+    mark.title = "An invisible character";
+    mark.textContent = `U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
+    parent.append(text.slice(from, index), mark);
+    from = index + character.length;
+  }
+  parent.append(text.slice(from));
+}
+
+/** Arrays are flattened, and null, undefined, false and "" are left out. */
+export function append(parent, ...children) {
+  for (const child of children.flat(Infinity)) {
+    if (child instanceof Node) parent.append(child);
+    else if (child || child === 0) appendText(parent, String(child));
+  }
+  return parent;
+}
+
+export function fill(parent, ...children) {
+  parent.replaceChildren();
+  return append(parent, children);
+}
+
+/** `h("a.button", {href, onclick}, "text")`. Attributes come first, and may be left out. */
+export function h(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  if (classes.length) element.classList.add(...classes);
+  const attributes = children[0]?.constructor === Object ? children.shift() : {};
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "value") element.value = value ?? "";
+    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+  }
+  return append(element, children);
+}
