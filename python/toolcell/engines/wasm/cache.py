@@ -68,7 +68,8 @@ def _find(engine: Engine, folder: Path, key: str, unfit: list[str]) -> tuple[Com
                 return Component.deserialize_file(engine, str(path)), build
             unfit.append("the file is damaged")
         except WasmtimeError as error:
-            unfit.append(str(error).strip().splitlines()[-1].strip())
+            # Wasmtime numbers its causes, and the last one names the processor feature.
+            unfit.append(str(error).strip().splitlines()[-1].lstrip(" 0123456789:"))
         except FileNotFoundError:
             continue
     return None
