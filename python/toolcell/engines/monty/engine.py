@@ -26,6 +26,7 @@ from toolcell.engines.monty.draft import Unsupported
 from toolcell.engines.monty.fuel import FUEL_PER_SECOND, HAS_CPU_CLOCK, cpu_seconds
 from toolcell.engines.monty.program import Program, build
 from toolcell.engines.monty.session import Ended, Session, shims
+from toolcell.engines.priority import CAN_DEMOTE, LONG_RUN, demote
 from toolcell.record import Sandbox
 from toolcell.script import TooComplex
 
@@ -64,6 +65,9 @@ class MontyEngine:
         self._starting = asyncio.Lock()
         self._busy: set[int] = set()
         self._idle: set[int] = set()
+        # The busy workers that still have their priority, and the CPU time at which they lose it.
+        self._demote_at: dict[int, float] = {}
+        self._upkeep: asyncio.TimerHandle | None = None
 
     async def start(self) -> Sandbox:
         await self._started()
@@ -159,6 +163,9 @@ class MontyEngine:
             self._busy.add(pid)
             host.meter.resident = partial(_resident, pid)
         began, cpu_before = time.perf_counter(), cpu_seconds(pid)
+        if CAN_DEMOTE and pid is not None:
+            self._demote_at[pid] = (cpu_before or 0) + LONG_RUN
+            self._keep_up_soon()
         result = failure = None
         try:
             result = await session.run(worker)
@@ -189,12 +196,27 @@ class MontyEngine:
                 self._release(worker, pid, stopped=failure is not None and failure.kind == "limit")
         return Outcome(result=result, failure=failure, warnings=tuple(session.warnings))
 
+    def _keep_up_soon(self) -> None:
+        if self._upkeep is None and self._demote_at:
+            self._upkeep = asyncio.get_running_loop().call_later(LONG_RUN, self._demote_long_runs)
+
+    def _demote_long_runs(self) -> None:
+        for pid, allowed in list(self._demote_at.items()):
+            if (cpu_seconds(pid) or 0) > allowed:
+                del self._demote_at[pid]
+                with contextlib.suppress(psutil.Error):
+                    for thread in psutil.Process(pid).threads():
+                        demote(thread.id)
+        self._upkeep = None
+        self._keep_up_soon()
+
     def _release(self, worker: AsyncMontySession, pid: int, *, stopped: bool) -> None:
         """The pool never shrinks by itself, and a limit leaves a worker's heap in doubt."""
         self._busy.discard(pid)
+        demoted = CAN_DEMOTE and self._demote_at.pop(pid, None) is None
         if len(self._idle) >= _MAX_IDLE:
             self._forget_dead()
-        if not stopped and len(self._idle) < _MAX_IDLE:
+        if not (stopped or demoted) and len(self._idle) < _MAX_IDLE:
             self._idle.add(pid)
         elif worker.worker_pid == pid:
             with contextlib.suppress(ProcessLookupError):

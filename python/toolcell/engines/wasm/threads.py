@@ -1,8 +1,6 @@
 """The threads that scripts run on. An idle one holds a fresh instance, made ahead of need."""
 
-import contextlib
 import mmap
-import os
 import queue
 import sys
 import threading
@@ -13,19 +11,19 @@ from pathlib import Path
 import structlog
 
 from toolcell.engines.base import EngineUnavailable, Failure, Outcome
+from toolcell.engines.priority import CAN_DEMOTE, LONG_RUN, demote
 from toolcell.engines.wasm.boundary import Instance
 from toolcell.engines.wasm.guest import Guest
 from toolcell.engines.wasm.settings import THREAD_STACK
 
 _LEAST_SPARE, _MOST_SPARE = 3, 8
-_LONG_RUN = 0.05
-_NICE = 10
 _stack_size_lock = threading.Lock()
 
 
 class _Worker(threading.Thread):
     guest: Guest | None = None
     cpu_at_start = 0.0
+    faults_at_start = 0
     clock = 0
     demoted = False
 
@@ -35,7 +33,14 @@ class _Worker(threading.Thread):
             stat = Path(f"/proc/self/task/{self.native_id}/stat").read_text()
         except OSError:
             return 0
-        return int(stat.rpartition(")")[2].split()[7]) * mmap.PAGESIZE
+        return (int(stat.rpartition(")")[2].split()[7]) - self.faults_at_start) * mmap.PAGESIZE
+
+    def count_from_here(self) -> None:
+        """The faults of earlier runs would make a small run look like the one to shed."""
+        if sys.platform == "linux":
+            import resource
+
+            self.faults_at_start = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
 class Threads:
@@ -88,6 +93,7 @@ class Threads:
 
     def _run_one(self, worker: _Worker) -> bool:
         instance = None
+        worker.count_from_here()
         try:
             instance = self._prepare()
         except Exception as error:
@@ -104,7 +110,11 @@ class Threads:
                 structlog.get_logger("toolcell").exception("wasm_run_failed")
             worker.guest = None
             # A thread keeps the stack that a deep run touched, and cannot regain its priority.
-            worn = worker.demoted or time.thread_time() - worker.cpu_at_start > _LONG_RUN
+            worn = worker.demoted or time.thread_time() - worker.cpu_at_start > LONG_RUN
+            if worn and instance is not None:
+                # Memory that outlived its run would have others shed in its place.
+                instance.close()
+                instance = None
             with self._lock:
                 stays = not (worn or self._closed or self._spare >= _MOST_SPARE)
                 self._spare += stays
@@ -116,17 +126,16 @@ class Threads:
 
     def demote_long_runs(self) -> None:
         """Lower the priority of runs that compute for long, so that short ones go first."""
-        if sys.platform != "linux":  # Elsewhere a priority belongs to the whole process.
+        if not CAN_DEMOTE:
             return
         with self._lock:
             for worker in self._workers:
                 guest = worker.guest
                 if guest is None or guest.waiting or worker.demoted or not worker.native_id:
                     continue
-                if time.clock_gettime(worker.clock) - worker.cpu_at_start > _LONG_RUN:
+                if time.clock_gettime(worker.clock) - worker.cpu_at_start > LONG_RUN:
                     worker.demoted = True
-                    with contextlib.suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, worker.native_id, _NICE)
+                    demote(worker.native_id)
 
     def close(self) -> None:
         """Blocks until every thread has ended, so stop the runs first."""
