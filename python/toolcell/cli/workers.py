@@ -23,7 +23,7 @@ from toolcell.cli.failures import Failure, explained
 from toolcell.cli.local import complete
 from toolcell.cli.serving import Plan, announce, bound_socket, check_address, on_port
 from toolcell.service import Settings, Toolcell
-from toolcell.service.admission import default_max_memory
+from toolcell.service.memory import default_max_memory
 from toolcell.service.sandboxes import Sandboxes
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)

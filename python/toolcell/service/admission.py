@@ -2,41 +2,29 @@
 
 import asyncio
 import contextlib
+import gc
+import os
+import time
 from collections import Counter
 from collections.abc import Callable, Collection
-from pathlib import Path
-
-import psutil
 
 from toolcell.contract import Error, Refused
+from toolcell.limits import GIB
 from toolcell.service.attempt import Attempt
+from toolcell.service.memory import default_max_memory, private_bytes, trim_heap
 from toolcell.service.settings import Settings
 
 _LOOK_EVERY = 0.05
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_LOOK_AT_MOST_EVERY = 0.005
+_COLLECT_AT_MOST_EVERY = 1.0
+# Bytes a second, if a script on every core did nothing but fill memory.
+_FASTEST_GROWTH = 2 * GIB * (os.cpu_count() or 1)
 _SHED = Error(
     "limit",
     "The service is short of memory, and stopped this run because it held the most.",
     limit="memory",
     hint="Try again shortly, or hold less data at once.",
 )
-
-
-def default_max_memory() -> int:
-    most = psutil.virtual_memory().total
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            most = min(most, int(Path(path).read_text()))
-    return most * 3 // 4
-
-
-def _private_bytes(pid: int | None) -> int:
-    """Every instance maps the same snapshot, which a plain RSS would count each time."""
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 class Admission:
@@ -51,6 +39,7 @@ class Admission:
         self._most_memory = settings.max_memory or default_max_memory()
         self._pids = pids
         self._taken = 0
+        self._collected_at = float("-inf")
         self._by_tenant: Counter[str | None] = Counter()
         self._idle = asyncio.Event()
         self._idle.set()
@@ -86,15 +75,31 @@ class Admission:
             self._idle.set()
 
     def memory_in_use(self) -> int:
-        return sum(map(_private_bytes, [None, *self._pids()]))
+        return sum(map(private_bytes, [None, *self._pids()]))
 
     async def _watch_memory(self) -> None:
+        pause = _LOOK_EVERY
         while self._taken or self.short_of_memory:
-            await asyncio.sleep(_LOOK_EVERY)
+            await asyncio.sleep(pause)
+            began = time.thread_time()
             excess = self.memory_in_use() - self._most_memory
+            if excess > 0:
+                self._reclaim()
+                excess = self.memory_in_use() - self._most_memory
             self.short_of_memory = excess > 0
             if excess > 0:
                 self._shed(excess)
+            # Sooner as the room runs out, but a look at many workers must not take over the loop.
+            pause = min(-excess / _FASTEST_GROWTH, _LOOK_EVERY) if self._taken else _LOOK_EVERY
+            cost = min(4 * (time.thread_time() - began), _LOOK_EVERY)
+            pause = max(pause, cost, _LOOK_AT_MOST_EVERY)
+
+    def _reclaim(self) -> None:
+        """No run should be shed for garbage, and with none admitted, nothing else collects it."""
+        if time.monotonic() - self._collected_at > _COLLECT_AT_MOST_EVERY:
+            gc.collect()
+            self._collected_at = time.monotonic()
+        trim_heap()
 
     def _shed(self, excess: int) -> None:
         # Those already stopping are counted too, since their memory is about to come back.

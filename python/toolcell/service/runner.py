@@ -106,6 +106,9 @@ class Runner:
             self._admission.attempts.discard(attempt)
         if not launch.offline:
             await keep(record, result, journal, errand)
+        # The attempt is a cycle, and the collector's schedule takes no account of size.
+        for entry in journal.entries:
+            entry.value = b""
         return result
 
     def _report(self, launch: Launch, result: Result, span: Span) -> None:
