@@ -135,3 +135,11 @@ async def test_a_run_leaves_nothing_for_the_next(run):
 @pytest.mark.parametrize("code", ["open('/etc/hostname').read()", "open('x', 'w').write('1')"])
 async def test_there_are_no_files(run, code):
     assert (await run(code)).status == "error"
+
+
+async def test_a_variable_may_have_a_builtins_name(run):
+    for name in ("id", "type", "max", "dir", "input", "filter", "hash", "license", "format"):
+        result = await run(f"[[{name} for _ in 'a'] for {name} in (1, 2)]")
+        assert (result.error, result.result) == (None, [[1], [2]])
+    code = "seen = []\nfor n in (1, 2):\n    if n == 2:\n        seen.append(id)\n    id = 5\nseen"
+    assert (await run(code)).result == [5]

@@ -93,6 +93,7 @@ def _rewrite(draft: Draft, job: Job) -> None:
     tools.mark_calls(draft, escapes=escapes)
     statements.rewrite_classes(draft)
     statements.rewrite_deletes(draft)
+    statements.declare_shadowed_builtins(draft)
     statements.rewrite_labels(draft)
     statements.rewrite_async(draft)
     statements.rewrite_exceptions(draft)

@@ -142,6 +142,13 @@ def rewrite_deletes(draft: Draft) -> None:
                     draft.replace(bracket, ", (" if bracket.type == "[" else "))")
 
 
+def declare_shadowed_builtins(draft: Draft) -> None:
+    """Unless a global of its name is bound earlier, `[id for id in ids]` reads the builtin."""
+    for name in sorted(draft.variables & vars(builtins).keys() - MISSING_BUILTINS):
+        if not name.startswith("_") and name not in ("copyright", "credits", "license"):
+            draft.header.append((f"{name} = {name}", None))
+
+
 def rewrite_labels(draft: Draft) -> None:
     """`f"{x=}"` prints its own source, which must be the script's and not ours."""
     for node in draft.nodes["interpolation"]:
