@@ -132,7 +132,12 @@ async def test_there_are_no_files_and_no_environment(monty, tmp_path, monkeypatc
 )
 async def test_a_malformed_request_ends_the_run_and_starts_nothing(monty, request_):
     ran = await monty(f"_tc_ask({request_})")
-    assert (ran.failure.kind, ran.host.calls) == ("internal", [])
+    assert (ran.failure.kind, ran.host.calls) == ("exception", [])
+
+
+async def test_a_forged_result_that_the_host_cannot_spell_is_the_scripts_failure(monty):
+    ran = await monty("import json\n_tc_finish = lambda value: value\nreturn [10**5000]")
+    assert (ran.failure.kind, "malformed" in ran.failure.message) == ("exception", True)
 
 
 @pytest.mark.parametrize(

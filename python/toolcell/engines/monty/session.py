@@ -109,6 +109,8 @@ class Session:
             step = await self._answer(step)
         result = step.output
         match result:
+            case [int(number)] if number.bit_length() > 64:
+                raise _malformed()
             case [int() | str() | None as scalar]:
                 result = None if scalar is None else json.dumps(scalar, ensure_ascii=False)
         if (
@@ -281,4 +283,5 @@ def _nanoseconds(seconds: float) -> int:
 
 
 def _malformed() -> Ended:
-    return Ended(Failure(kind="internal", message="The sandbox sent a malformed request."))
+    # Not `internal`, or a script could pass its own doing off as a fault of the service.
+    return Ended(Failure(kind="exception", message="The script sent the host a malformed request."))
