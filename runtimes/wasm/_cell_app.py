@@ -1,10 +1,9 @@
 """The exports. What this module imports is in the snapshot that each run starts from."""
 
-import gc
 import random
 
 import wit_world
-from _cell import ambient, library, runner
+from _cell import ambient, heap, library, runner
 
 library.keep_standard_library()
 runner.install()
@@ -18,15 +17,12 @@ _seed, random.seed = random.seed, lambda: None
 class WitWorld(wit_world.WitWorld):
     def warm(self, unused: str) -> str:
         random.seed = _seed
+        ambient.connect(wit_world.stdout, wit_world.stderr)
         runner.rehearse()
         return ""
 
     def run(self, job: str) -> str:
-        ambient.connect(wit_world.stdout, wit_world.stderr)
         return runner.run(job)
 
 
-# A collection that walked the snapshot would copy every page of it.
-gc.collect()
-gc.freeze()
-gc.set_threshold(20_000)
+heap.settle()

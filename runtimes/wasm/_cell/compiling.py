@@ -40,9 +40,15 @@ class _TopLevel(ast.NodeTransformer):
         return node
 
 
-def compile_script(code: str, filename: str) -> CodeType:
-    """Raises SyntaxError, or MemoryError or RecursionError for what nests too deeply."""
+def compile_script(code: str, filename: str, last_at: int | None = None) -> CodeType:
+    """Raises SyntaxError, or MemoryError or RecursionError for what nests too deeply.
+
+    `last_at` is where the last expression starts, if the host found that and no `return`.
+    """
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    if last_at is not None and "async" not in code:  # Half the cost of going through a tree.
+        code = f"{code[:last_at]}{RESULT} = {code[last_at:]}"
+        return compile(code, filename, "exec", flags, dont_inherit=True)
     tree = compile(code, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
     if tree.body and type(last := tree.body[-1]) is ast.Expr:
         target = ast.copy_location(ast.Name(RESULT, ast.Store()), last)

@@ -18,18 +18,8 @@ from _cell.values import NotJson, sendable, to_json
 _decode = json.JSONDecoder().raw_decode
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
-_REHEARSAL = json.dumps(
-    {
-        "code": "x = [{'a': 1}, 2.5]\nprint(x[0]['a'] + 1, f'{x}')\nlen(x)",
-        "source": None,
-        "seed": 0,
-        "inputs": {},
-        "servers": [],
-        "tools": [],
-        "skills": {},
-        "output": 100,
-    }
-)
+_REHEARSAL = json.dumps(["x = [2]\nprint(x[0] + 1)", None, 8, 2**52, 32768, {}, [], [], {}])
+_spare = [bytes(16_384)]  # Room in which to report a MemoryError.
 
 
 def _finish(value: Any) -> Any:
@@ -81,12 +71,12 @@ def _load_skill(name: str, code: str, source: str) -> None:
         names.bind_skill(name, function)
 
 
-def _compile(code: str, source: str) -> CodeType:
+def _compile(code: str, source: str, last_at: int | None) -> CodeType:
     try:
-        return compile_script(code, calls.SCRIPT)
+        return compile_script(code, calls.SCRIPT, last_at)
     except SyntaxError:
         compile_script(source, calls.SCRIPT)  # Its error speaks of what the author wrote.
-        raise
+        return compile_script(code, calls.SCRIPT)
 
 
 def _tidy(source: str) -> None:
@@ -97,20 +87,21 @@ def _tidy(source: str) -> None:
                 _never_awaited(thing)
 
 
-def _outcome(job: dict[str, Any]) -> dict[str, Any]:
-    source = report.sources[calls.SCRIPT] = job["source"] or job["code"]
+def _outcome(
+    code: str, source: str, last_at: int | None, skills: dict[str, list[str]], room: int
+) -> dict[str, Any]:
+    report.sources[calls.SCRIPT] = source
     try:
-        code = _compile(job["code"], source)
+        compiled = _compile(code, source, last_at)
     except (SyntaxError, MemoryError, RecursionError) as error:
         return {"failure": report.syntax_failure(error)}
 
     main = ModuleType("__main__")
-    spare = bytes(16_384)  # Room in which to report a MemoryError.
     try:
-        for name, (skill_code, skill_source) in job["skills"].items():
-            _load_skill(name, skill_code, skill_source)
-        value = _execute(code, main)
-        if isinstance(value, CoroutineType | asyncio.Future):
+        for name in skills:
+            _load_skill(name, *skills[name])
+        value = _execute(compiled, main)
+        if value is not None and isinstance(value, CoroutineType | asyncio.Future):
             value = loop.run(value)
         try:
             result = None if value is None else sendable(to_json(value))
@@ -119,26 +110,28 @@ def _outcome(job: dict[str, Any]) -> dict[str, Any]:
             return {"failure": {"kind": "contract", "message": sendable(message[:500])}}
         _tidy(source)
     except BaseException as error:
-        del spare
+        _spare.clear()
         if isinstance(error, MemoryError):
             vars(main).clear()
         # Calls that the host has not heard of yet are listed, but not made.
         calls.wire.cancels += [call["id"] for call in calls.wire.starts]
         return {"failure": report.failure(error)}
     # One character over is enough for the host to see that it does not fit.
-    return {"result": result and result[: job["output"] + 1]}
+    return {"result": result[: room + 1]} if result else {}
 
 
-def run(text: str) -> str:
-    job = _decode(text)[0]
-    ambient.seed(job["seed"])
-    names.bind(job["inputs"], job["servers"], job["tools"])
-    outcome = _outcome(job)
+def run(job: str) -> str:
+    code, source, last_at, seed, room, inputs, servers, tools, skills = _decode(job)[0]
+    if skills or "import" in code:  # Seeding is a fifth of a trivial run.
+        ambient.seed(seed)
+    names.bind(inputs, servers, tools)
+    outcome = _outcome(code, source or code, last_at, skills, room)
     calls.flush()
-    outcome["warnings"] = report.notices
-    return _encode(outcome)
+    if report.notices:
+        outcome["warnings"] = report.notices
+    return _encode(outcome) if outcome else "{}"
 
 
 def rehearse() -> None:
-    """Take the common path once, with nothing connected."""
+    """Take the common path once. Nobody reads what it prints."""
     run(_REHEARSAL)

@@ -61,7 +61,7 @@ class _Nobody:
         return bytes(size)
 
     def write(self, stream: Stream, text: bytes) -> None:
-        raise Stop
+        pass
 
     def exchange(self, message: bytes) -> bytes:
         raise Stop

@@ -56,18 +56,21 @@ _GARBLED = Failure(kind="exception", message="The script broke the sandbox's lin
 
 
 def _encode_job(job: Job) -> bytes:
+    """In the order that the guest's `runner.run` reads it."""
     script = job.script
+    last = None if script.returns else script.last_expression
     return msgspec.json.encode(
-        {
-            "code": script.code,
-            "source": None if script.source == script.code else script.source,
-            "seed": job.seed,
-            "inputs": msgspec.Raw(job.inputs),
-            "servers": job.servers,
-            "tools": job.tools,
-            "skills": {name: (skill.code, skill.source) for name, skill in job.skills.items()},
-            "output": min(job.limits.output, 2**30),
-        }
+        (
+            script.code,
+            None if script.source == script.code else script.source,
+            last and last[0],
+            job.seed,
+            min(job.limits.output, 2**30),
+            msgspec.Raw(job.inputs),
+            job.servers,
+            job.tools,
+            {name: (skill.code, skill.source) for name, skill in job.skills.items()},
+        )
     )
 
 

@@ -27,6 +27,11 @@ class _Worker(threading.Thread):
     clock = 0
     demoted = False
 
+    def computes_long(self) -> bool:
+        if (guest := self.guest) is None or guest.waiting:
+            return False
+        return time.clock_gettime(self.clock) - self.cpu_at_start > _LONG_RUN
+
     def resident(self) -> int:
         """Wasmtime does not tell an instance's memory, but its thread has faulted it all in."""
         try:
@@ -125,17 +130,19 @@ class Threads:
                 instance.close()
 
     def demote_long_runs(self) -> None:
-        """Lower the priority of runs that compute for long, so that short ones go first."""
-        if not CAN_DEMOTE:
+        """Once long computations fill the cores, lower their priority, so short runs go first."""
+        if sys.platform != "linux":  # Elsewhere a priority belongs to the whole process.
             return
         with self._lock:
-            for worker in self._workers:
-                guest = worker.guest
-                if guest is None or guest.waiting or worker.demoted or not worker.native_id:
-                    continue
-                if time.clock_gettime(worker.clock) - worker.cpu_at_start > LONG_RUN:
+            long = [worker for worker in self._workers if worker.computes_long()]
+            if len(long) < len(os.sched_getaffinity(0)):
+                return
+            lower = os.getpriority(os.PRIO_PROCESS, 0) + _NICE
+            for worker in long:
+                if worker.native_id and not worker.demoted:
                     worker.demoted = True
-                    demote(worker.native_id)
+                    with contextlib.suppress(OSError):
+                        os.setpriority(os.PRIO_PROCESS, worker.native_id, lower)
 
     def close(self) -> None:
         """Blocks until every thread has ended, so stop the runs first."""
