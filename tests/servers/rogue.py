@@ -25,8 +25,9 @@ class HangUp(Exception):
 
 
 class Rogue:
-    def __init__(self):
-        self.listing = {}
+    def __init__(self, tools=()):
+        listed = [{"name": name, "inputSchema": {"type": "object"}} for name in tools]
+        self.listing = {"tools": listed} if listed else {}
         self.calls = 0
         self.heard = []
 
@@ -85,10 +86,10 @@ async def send(response, frames, before=b"", after=b""):
             await response.write(after)
 
 
-def application(kind):
+def application(kind, tools=()):
     from aiohttp import web
 
-    rogue = Rogue()
+    rogue = Rogue(tools)
     streams = []
     events = {"before": b"event: message\r\ndata: ", "after": b"\r\n\r\n"}
 
@@ -148,16 +149,17 @@ def table(**keys):
 
 
 @contextlib.asynccontextmanager
-async def serving(kind):
+async def serving(kind, tools=()):
+    """`tools` are the names that it lists at first, if not just `ok`."""
     if kind == "stdio":
-        yield table(command=[sys.executable, __file__])
+        yield table(command=[sys.executable, __file__, *tools])
         return
-    async with listening(application(kind)) as origin:
+    async with listening(application(kind, tools)) as origin:
         yield table(url=f"{origin}/mcp", transport="sse" if kind == "sse" else "http")
 
 
 def main():
-    rogue = Rogue()
+    rogue = Rogue(sys.argv[1:])
     print("Starting up...", flush=True)
     with contextlib.suppress(HangUp, BrokenPipeError):
         for line in sys.stdin.buffer:
