@@ -1,6 +1,7 @@
 """The threads that scripts run on. An idle one holds a fresh instance, made ahead of need."""
 
 import mmap
+import os
 import queue
 import sys
 import threading
@@ -30,7 +31,7 @@ class _Worker(threading.Thread):
     def computes_long(self) -> bool:
         if (guest := self.guest) is None or guest.waiting:
             return False
-        return time.clock_gettime(self.clock) - self.cpu_at_start > _LONG_RUN
+        return time.clock_gettime(self.clock) - self.cpu_at_start > LONG_RUN
 
     def resident(self) -> int:
         """Wasmtime does not tell an instance's memory, but its thread has faulted it all in."""
@@ -131,18 +132,16 @@ class Threads:
 
     def demote_long_runs(self) -> None:
         """Once long computations fill the cores, lower their priority, so short runs go first."""
-        if sys.platform != "linux":  # Elsewhere a priority belongs to the whole process.
+        if not CAN_DEMOTE:
             return
         with self._lock:
             long = [worker for worker in self._workers if worker.computes_long()]
             if len(long) < len(os.sched_getaffinity(0)):
                 return
-            lower = os.getpriority(os.PRIO_PROCESS, 0) + _NICE
             for worker in long:
                 if worker.native_id and not worker.demoted:
                     worker.demoted = True
-                    with contextlib.suppress(OSError):
-                        os.setpriority(os.PRIO_PROCESS, worker.native_id, lower)
+                    demote(worker.native_id)
 
     def close(self) -> None:
         """Blocks until every thread has ended, so stop the runs first."""
