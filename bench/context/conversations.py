@@ -21,7 +21,7 @@ CODE = "code execution"
 
 Body = dict[str, Any]
 
-_OPENING = [{"role": "system", "content": "You are an assistant for a shop's staff."}]
+_SYSTEM = "You are an assistant for a shop's staff."
 _ACCESS = {
     "read": ["get_*", "list_*", "search*"],
     "write": ["create_*", "update_*", "delete_*", "add_*", "refund"],
@@ -86,7 +86,7 @@ async def play(job: Job, engine: str = "wasm") -> list[Conversation]:
 
         async def common(url: str) -> tuple[Any, ...]:
             client = await enter(openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0))
-            return client, {"model": NAME}, _OPENING
+            return client, {"model": NAME}, _SYSTEM
 
         played = []
         for way, arguments in job.direct.items():

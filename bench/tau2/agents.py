@@ -45,16 +45,14 @@ class Cost(Struct, kw_only=True):
 
 
 class Agent(ABC):
-    """One conversation. `fields` go into each request; `opening` starts its messages."""
+    """One conversation. `fields` go into each request."""
 
-    def __init__(
-        self, client: openai.AsyncOpenAI, fields: Mapping[str, Any], opening: list[Message]
-    ) -> None:
+    def __init__(self, client: openai.AsyncOpenAI, fields: Mapping[str, Any], system: str) -> None:
         self._client = client
         self._fields = fields
-        self._messages = list(opening)
+        self._messages: list[Message] = [{"role": "system", "content": system}]
         self.cost = Cost()
-        self.transcript = [message for message in opening if message["role"] != "system"]
+        self.transcript: list[Message] = []
         """All that was said, with calls, scripts and their results."""
 
     async def reply(self, text: str) -> str:

@@ -24,7 +24,12 @@ MAX_FAULTS_IN_A_ROW = 5
 NO_KEY = "none"
 
 _REPLY_TIMEOUT = 3600
-_ROLE = "You are a shop's support agent, in a chat with a customer. Follow these rules.\n\n"
+# The greeting is no assistant message: some chat templates must start with the user, and the bridge
+# would warn on every turn of an answer that it has no memory of.
+_ROLE = (
+    "You are a shop's support agent, in a chat with a customer. "
+    f'You opened it with "{people.GREETING}" Follow these rules.\n\n'
+)
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -89,14 +94,11 @@ class _Simulation:
 
     def _agent(self, arm: str, session: str) -> Agent:
         fields = {"model": self._plan.agent.name, "extra_body": self._results.setup.fields}
-        opening = [
-            {"role": "system", "content": _ROLE + self._plan.rules},
-            {"role": "assistant", "content": people.GREETING},
-        ]
+        system = _ROLE + self._plan.rules
         if arm == "bridge":
-            return BridgeAgent(self._bridge, fields, opening, cell=self._cell, session=session)
+            return BridgeAgent(self._bridge, fields, system, cell=self._cell, session=session)
         client, headers = self._plan.agent.client, {SESSION_HEADER: session}
-        return DirectAgent(client, fields, opening, servers=self._servers, headers=headers)
+        return DirectAgent(client, fields, system, servers=self._servers, headers=headers)
 
     async def _play(self, arm: str, task: Task, number: int) -> Trial:
         session = uuid.uuid4().hex

@@ -83,6 +83,24 @@ async def test_both_arms_are_scored_costed_and_drawn(bench, capsys):
     assert "Why you are here" not in json.dumps(bench.agent.requests)
 
 
+@pytest.mark.parametrize("arm", ["direct", "bridge"])
+async def test_a_later_turn_has_the_earlier_results_and_the_same_database(bench, arm):
+    look = "get_order_details", {"order_id": "#P"}
+    if arm == "bridge":
+        first = Reply(calls=[script("cancel_pending_order('#P', 'no longer needed')")])
+        second = Reply(calls=[script("get_order_details('#P')")])
+    else:
+        first, second = (Reply(calls=[call(name, **given)]) for name, given in (CANCEL, look))
+    bench.agent.plan(first, Reply("Cancelled."), second, Reply("Yes."))
+    bench.others.plan(Reply("Cancel it."), Reply("Sure?"), Reply("###TRANSFER###"))
+    assert await bench.run(f"--arm={arm}", "--engine=monty", "--tasks", "cancel") == 0
+    seen = [m["content"] for m in bench.agent.requests[-1]["messages"] if m["role"] == "tool"]
+    assert ['"cancelled"' in text for text in seen] == [True, True]
+    trial = bench.trial(f"{arm}-cancel-1")
+    assert (trial["ending"], trial["wrong_rows"]) == ("transfer", [])
+    assert (trial["cost"]["steps"], trial["cost"]["warnings"]) == (8, [])
+
+
 async def test_a_fault_is_not_scored_and_a_rerun_plays_only_that_trial(bench, capsys):
     bench.agent.plan(failure(400, "tool choice needs a parser"))
     options = "--arm=direct", "--tasks", "swap", "ask"
