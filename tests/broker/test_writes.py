@@ -114,13 +114,13 @@ async def test_a_planted_secret_is_in_no_response_record_or_log(
     code += "send_email('a', password=inputs['api_key'])\nprint(whoami())"
     with capture_logs() as logs:
         result = await cell.execute(Request(code=code, inputs={"api_key": "hunter2-input"}))
+        await until(lambda: logs)
     assert "x-api-key" in result.stdout
     assert [write["arguments"]["password"] for write in shop.writes()] == [
         "hunter2-literal",
         "hunter2-input",
     ]
     seen = msgspec.json.encode([result, await cell.get(result.id), logs]).decode()
-    assert logs
     assert "hunter2" not in seen
     assert env["KEY"] not in seen
     assert await cell.store.state(result.id) is None

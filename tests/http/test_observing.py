@@ -90,4 +90,5 @@ async def test_one_trace_spans_request_model_run_and_tool(cell, spans):
 async def test_a_run_logs_one_event_with_its_id(cell, info_logs):
     with capture_logs([merge_contextvars]) as events:
         result = await cell.execute("add(1, 2)")
+        await until(lambda: events)
     assert [(e["event"], e["run"], e["tool_calls"]) for e in events] == [("run", result.id, 1)]

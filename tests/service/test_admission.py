@@ -26,6 +26,8 @@ from toolcell.limits import MIB
         ({"limits": {"rows": -1}}, 400, "limits.rows"),
         ({"policy": "other"}, 400, "policy"),
         ({"engine": "v8"}, 400, "engine"),
+        ({"session": "s" * 300}, 400, "session"),
+        ({"seed": 2**64}, 400, "seed"),
         ({"mode": "all"}, 400, "mode"),
         ({"now": datetime(2026, 1, 1)}, 400, "now"),
         ({"now": datetime(9999, 1, 1, tzinfo=UTC)}, 400, "now"),

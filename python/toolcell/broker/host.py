@@ -308,5 +308,6 @@ class RunHost:
             if not entry.sent and entry.state != "done" and not (self.paused and entry.pending):
                 self._abandon(entry)
         self._replay.close()
-        self._closed = True
+        # Without these two the run is no cycle, and is freed at once.
+        self._closed, self._door, self._interrupt = True, None, lambda: None
         self._journal.sleeps, self._journal.elapsed = self._sleeps, self._elapsed()

@@ -61,6 +61,7 @@ class Attempt:
         if visible:
             visible.cancel()
         await host.close()
+        errand.tenure.on_lost = lambda error: None
 
         concluding = outcome, host, self.journal, errand, self._notices
         if outcome.failure and self.journal.usage.bytes_read > _SMALL_RESULTS:

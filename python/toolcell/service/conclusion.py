@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from toolcell.broker import Errand, Journal, RunHost, over_limit
 from toolcell.broker.errand import Ended
 from toolcell.catalog.schemas import compile_schema
-from toolcell.contract import MAX_NESTING, Call, Error, Notice, Result, nests_deeper
+from toolcell.contract import MAX_NESTING, Call, Error, Notice, Pending, Result, nests_deeper
 from toolcell.engines.base import Outcome
 from toolcell.service.errors import clip, explain
 
@@ -49,6 +49,13 @@ def _value(outcome: Outcome, host: RunHost, journal: Journal, errand: Errand) ->
             raise Ended(Error("contract", clip(f"The result breaks output_schema: {problem}", 600)))
         value = checked
     return value
+
+
+def _undecided(journal: Journal, errand: Errand) -> list[Pending]:
+    """A call can be decided and still pending, if this attempt did not come to it."""
+    decided = {id for id, approval in errand.approvals.items() if approval.state != "waiting"}
+    waiting = (entry.pending for entry in journal.entries if entry.pending)
+    return [call for call in waiting if call.reason == "client" or call.call_id not in decided]
 
 
 def _names(calls: list[Call]) -> str:
@@ -106,7 +113,7 @@ def conclude(
         truncated=output.truncated,
         error=error,
         calls=journal.calls,
-        pending=[entry.pending for entry in journal.entries if entry.pending and not error],
+        pending=[] if error else _undecided(journal, errand),
         usage=usage,
     )
     warnings = [*_warnings(result, host, journal), *early, *outcome.warnings]

@@ -22,6 +22,11 @@ from toolcell.policy import Policy
 
 # CPython's clock holds 64 bits of nanoseconds.
 _YEARS = range(1970, 2201)
+_CHECKED = {
+    field.name: field.type
+    for field in msgspec.structs.fields(Request)
+    if field.name in ("engine", "session", "seed")
+}
 _seeds = random.SystemRandom()
 
 
@@ -66,8 +71,12 @@ def limits_of(request: Request, policy: Policy) -> Limits:
 
 def complete(request: Request, policy: Policy, mode: Mode) -> Request:
     """The request with its policy, engine, mode, seed and clock. Raises Refused."""
-    if request.engine not in (None, "wasm", "monty"):
-        raise Refused(400, "must be wasm or monty", field="engine")
+    for field, kind in _CHECKED.items():  # A Request that was made in Python has had no checks.
+        try:
+            if (value := getattr(request, field)) is not None:
+                msgspec.convert(value, kind)
+        except ValueError as error:
+            raise Refused(400, str(error), field=field) from None
     now = request.now or datetime.now(UTC)
     if now.tzinfo is None or now.year not in _YEARS or now.timestamp() < 0:
         raise Refused(400, "must have a time zone, and be from 1970 to 2200", field="now")

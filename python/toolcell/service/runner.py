@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping
 import structlog
 from msgspec import Struct
 from msgspec.structs import replace
-from opentelemetry.trace import Span
 
 from toolcell import tracing
 from toolcell.broker import Errand, Journal, Tenure
@@ -45,6 +44,18 @@ class _Caller:
     attempt: Attempt | None = None
     gone: Error | None = None
 
+    def __init__(self) -> None:
+        self.answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+
+    def tell(self, outcome: Result | Exception) -> None:
+        if self.answer.done():
+            if not isinstance(outcome, Result | Refused):
+                _log.error("run_failed", exc_info=outcome)
+        elif isinstance(outcome, Exception):
+            self.answer.set_exception(outcome)
+        else:
+            self.answer.set_result(outcome)
+
 
 class Runner:
     """Each run has a task of its own, so that a caller who hangs up cannot cut its record short."""
@@ -55,7 +66,7 @@ class Runner:
         self._store, self._records = store, records
         self._sandboxes, self._admission = sandboxes, admission
         self.observers: set[Callable[[Policy, Result], None]] = set()
-        self._tasks: set[asyncio.Task[Result]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def run(
         self, launch: Launch, claim: Claim | None = None, *, on_hang_up: Error | None
@@ -69,26 +80,31 @@ class Runner:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         try:
-            return await asyncio.shield(task)
+            return await caller.answer
         except asyncio.CancelledError:
-            task.add_done_callback(lambda task: task.cancelled() or task.exception())
             caller.gone = on_hang_up
             if caller.attempt and on_hang_up:
                 caller.attempt.stop(on_hang_up)
             raise
 
-    async def _run(self, launch: Launch, claim: Claim | None, caller: _Caller) -> Result:
+    async def _run(self, launch: Launch, claim: Claim | None, caller: _Caller) -> None:
         structlog.contextvars.bind_contextvars(run=launch.record.id)
         try:
             engine, launch.record.sandbox = await self._sandboxes.get(launch.journal.usage.engine)
             if claim and (answer := await claim(launch)):
-                return answer
+                return caller.tell(answer)
             with tracing.span("replay" if launch.offline else "run") as span:
                 result = await self._attempt(launch, engine, caller)
-                if not launch.offline:
-                    self._report(launch, result, span)
-                return result
+                if span.is_recording():
+                    named = {f"toolcell.{key}": v for key, v in _facts(launch, result).items()}
+                    tracing.describe(span, named, result.error.kind if result.error else None)
+            caller.tell(result)
+            if not launch.offline:  # After the caller has been woken, which need not wait for it.
+                asyncio.get_running_loop().call_soon(self._report, launch, result)
+        except Exception as error:
+            caller.tell(error)
         finally:
+            caller.answer.cancel()
             self._admission.leave(launch.record.grant.tenant)
 
     async def _attempt(self, launch: Launch, engine: Engine, caller: _Caller) -> Result:
@@ -106,34 +122,13 @@ class Runner:
             self._admission.attempts.discard(attempt)
         if not launch.offline:
             await keep(record, result, journal, errand)
-        # The attempt is a cycle, and the collector's schedule takes no account of size.
+        # A cancelled task's traceback can keep the journal until the next collection.
         for entry in journal.entries:
             entry.value = b""
         return result
 
-    def _report(self, launch: Launch, result: Result, span: Span) -> None:
-        usage, error, grant = result.usage, result.error, launch.record.grant
-        facts: dict[str, str | float | None] = {
-            "run": result.id,
-            "status": result.status,
-            "error": error.kind if error else None,
-            "limit": error.limit if error else None,
-            "policy": launch.toolbox.policy.name,
-            "engine": usage.engine,
-            "mode": launch.journal.request.mode,
-            "subject": grant.subject,
-            "tenant": grant.tenant,
-            "wall_ms": usage.wall_ms,
-            "fuel": usage.fuel,
-            "tool_calls": usage.tool_calls,
-            "writes": usage.writes,
-            "bytes_read": usage.bytes_read,
-            "bytes_returned": usage.bytes_returned,
-        }
-        _log.info("run", **facts)
-        if span.is_recording():
-            named = {f"toolcell.{key}": value for key, value in facts.items()}
-            tracing.describe(span, named, error.kind if error else None)
+    def _report(self, launch: Launch, result: Result) -> None:
+        _log.info("run", **_facts(launch, result))
         for observer in [*self.observers]:
             observer(launch.toolbox.policy, result)
 
@@ -155,6 +150,28 @@ class Runner:
             answers=launch.answers,
             offline=launch.offline,
         )
+
+
+def _facts(launch: Launch, result: Result) -> dict[str, str | float | None]:
+    """What the log and the trace say of a run: nothing that a script or a tool wrote."""
+    usage, error, grant = result.usage, result.error, launch.record.grant
+    return {
+        "run": result.id,
+        "status": result.status,
+        "error": error.kind if error else None,
+        "limit": error.limit if error else None,
+        "policy": launch.toolbox.policy.name,
+        "engine": usage.engine,
+        "mode": launch.journal.request.mode,
+        "subject": grant.subject,
+        "tenant": grant.tenant,
+        "wall_ms": usage.wall_ms,
+        "fuel": usage.fuel,
+        "tool_calls": usage.tool_calls,
+        "writes": usage.writes,
+        "bytes_read": usage.bytes_read,
+        "bytes_returned": usage.bytes_returned,
+    }
 
 
 def running(launch: Launch) -> Record:
