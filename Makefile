@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SECONDS ?= 600
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: setup runtime demo lint test test-slow test-postgres test-node test-browser test-model pin
+.PHONY: setup runtime demo lint test test-slow test-postgres test-node test-browser test-model
+.PHONY: fuzz fuzz-ci bench pin
 
 setup: $(VENV)/.installed
 
@@ -24,6 +26,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/toolcell check policies
 
 test: runtime
 	$(PYTEST) -q -n auto --dist loadfile --maxprocesses 4
@@ -44,10 +47,21 @@ test-browser: runtime
 test-model: runtime
 	$(PYTEST) -q -m model
 
+fuzz: runtime
+	$(BIN)/python -m tests.fuzz --seconds $(SECONDS)
+
+fuzz-ci: runtime
+	$(BIN)/python -m tests.fuzz
+	$(BIN)/python -m tests.fuzz.guards
+
+# For example: make bench ARGS="--only wasm http --peer-python /path/to/python3.13"
+bench: runtime
+	$(BIN)/python -m bench.speed $(ARGS)
+
 # Resolves the newest versions that pyproject.toml allows.
 pin:
 	rm -rf .venv-pin && $(PYTHON) -m venv .venv-pin
 	.venv-pin/bin/python -m pip install --quiet --upgrade pip
-	.venv-pin/bin/python -m pip install --quiet ".[postgres]" --group dev
+	.venv-pin/bin/python -m pip install --quiet ".[otel,postgres]" --group dev
 	.venv-pin/bin/python -m pip freeze --exclude toolcell > requirements-dev.txt
 	rm -rf .venv-pin
