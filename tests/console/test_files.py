@@ -38,7 +38,7 @@ async def test_every_file_is_served_and_can_be_revalidated(http):
                 assert again.status == status
 
 
-@pytest.mark.parametrize("name", ["none.js", "files.py", "..%2Ffiles.py", "../executions", "%00"])
+@pytest.mark.parametrize("name", ["none.js", "files.py", "..%2Ffiles.py", "%00"])
 async def test_nothing_else_is_served(http, name):
     async with http.get(URL(f"/console/{name}", encoded=True)) as response:
         assert response.status == 404

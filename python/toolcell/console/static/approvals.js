@@ -17,7 +17,8 @@ let pages = 1;
 async function describe(line, me, signal) {
   const state = JSON.stringify(line);
   const before = known.get(line.id);
-  if (before?.me === me && before.state === state && Date.now() - before.at < FRESH_FOR) return before;
+  if (before?.me === me && before.state === state && Date.now() - before.at < FRESH_FOR)
+    return before;
   const record = await getRun(line.id, signal).catch((error) => {
     if (error.status !== 404) throw error;
   });
@@ -40,12 +41,18 @@ async function lines(filter, signal) {
 }
 
 async function waiting(me, signal) {
-  const lists = await Promise.all([lines({ status: "paused" }, signal), lines({ mode: "dry_run" }, signal)]);
+  const lists = await Promise.all([
+    lines({ status: "paused" }, signal),
+    lines({ mode: "dry_run" }, signal),
+  ]);
   const unique = new Map(lists.flatMap(({ found }) => found).map((line) => [line.id, line]));
   const called = [...unique.values()].filter((line) => line.tool_calls > 0);
   const items = await Promise.all(called.map((line) => describe(line, me, signal)));
   known = new Map(items.map((item) => [item.id, item]));
-  return { items: items.filter(({ tools }) => tools.length), hasMore: lists.some((list) => list.hasMore) };
+  return {
+    items: items.filter(({ tools }) => tools.length),
+    hasMore: lists.some((list) => list.hasMore),
+  };
 }
 
 function queueItem({ id, tools, isPlan, subject, created_at }, selected) {
@@ -67,7 +74,11 @@ export async function approvalsPage({ me, id, signal }) {
   const detail = h("div");
 
   function drawQueue() {
-    const state = JSON.stringify([queue.items.map(({ id, tools }) => [id, tools]), queue.hasMore, selected]);
+    const state = JSON.stringify([
+      queue.items.map(({ id, tools }) => [id, tools]),
+      queue.hasMore,
+      selected,
+    ]);
     if (state === drawn) return;
     drawn = state;
     const focused = list.querySelector("a:focus")?.hash;
@@ -78,7 +89,8 @@ export async function approvalsPage({ me, id, signal }) {
     fill(
       list,
       queue.items.map((item) => queueItem(item, selected)),
-      !queue.items.length && h("p.muted", queue.hasMore ? "Nothing recent waits." : "The queue is empty."),
+      !queue.items.length &&
+        h("p.muted", queue.hasMore ? "Nothing recent waits." : "The queue is empty."),
       queue.hasMore && h("button", { type: "button", onclick }, "Look further back"),
     );
     [...list.querySelectorAll("a")].find((link) => link.hash === focused)?.focus();
@@ -87,7 +99,8 @@ export async function approvalsPage({ me, id, signal }) {
 
   async function drawDetail() {
     if (!selected) {
-      const text = "A call that needs approval, or a dry run with planned writes, appears here by itself.";
+      const text =
+        "A call that needs approval, or a dry run with planned writes, appears here by itself.";
       return fill(detail, h("div.card", empty("Nothing is waiting", text)));
     }
     // So that a reload, or a new token, comes back to this run and not to a newer one.

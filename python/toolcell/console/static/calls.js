@@ -3,10 +3,12 @@
 import { append, h } from "./dom.js";
 import { json } from "./exact.js";
 import { count, duration, moment, plural, size, toolName } from "./format.js";
-import { badge, bar, card, facts, table, tag, toneOf } from "./parts.js";
+import { badge, bar, card, facts, tag, toneOf } from "./parts.js";
 
 const startOf = (call) => Number(call.start_ms ?? 0);
 const lengthOf = (call) => Number(call.duration_ms ?? 0);
+
+export const callName = (call) => [h("code.tool", toolName(call)), h("span.muted", call.call_id)];
 
 function details(call) {
   return [
@@ -40,16 +42,23 @@ function row(call, span) {
 export function timeline(calls, title = "Calls") {
   if (!calls.length) return card(title, null, h("p.pad.muted", "No tool was called."));
   const span = calls.reduce((end, call) => Math.max(end, startOf(call) + lengthOf(call)), 0.001);
-  return card(title, plural(calls.length, "call"), calls.map((call) => row(call, span)));
+  return card(
+    title,
+    plural(calls.length, "call"),
+    calls.map((call) => row(call, span)),
+  );
 }
 
 export function mutationLog({ writes }) {
   const entry = (write) =>
     h(
       "div.entry",
-      h("div.row", h("code.tool", toolName(write)), badge(write.status), h("span.muted", write.call_id)),
+      h("div.row", callName(write), badge(write.status)),
       write.status === "unknown" &&
-        h("p", "No answer was recorded, so this write may have happened. Ask its server before repeating it."),
+        h(
+          "p",
+          "No answer was recorded, so this write may have happened. Ask its server before repeating it.",
+        ),
       json(write.arguments),
       facts({
         Sent: write.sent_at && moment(write.sent_at),
@@ -57,22 +66,22 @@ export function mutationLog({ writes }) {
         "Idempotency key": h("code", write.key),
       }),
     );
-  return writes.length > 0 && card("Mutation log", plural(writes.length, "write"), writes.map(entry));
+  return (
+    writes.length > 0 && card("Mutation log", plural(writes.length, "write"), writes.map(entry))
+  );
 }
+
+const DECISIONS = { waiting: "never decided", approved: "approved, not sent", used: "approved" };
 
 export function approvalLog({ approvals, result }) {
   const calls = new Map(result.calls.map((call) => [call.call_id, call]));
-  const isOpen = (one) => one.state === "waiting" && result.status !== "error";
-  const states = { waiting: "never decided", used: "approved" };
-  const rows = approvals
-    .filter((one) => !isOpen(one))
-    .map((one) => [
-      [h("span.muted", one.call_id, " "), calls.has(one.call_id) && h("code", toolName(calls.get(one.call_id)))],
-      badge(one.state, one.state === "approved" ? "approved, not sent" : states[one.state]),
-      one.decided_at && (one.decided_by ?? "the local user"),
-      one.decided_at && moment(one.decided_at),
-      one.reason,
-    ]);
-  const columns = ["Call", "Decision", "By", "When", "Reason"];
-  return rows.length > 0 && card("Decisions", null, table("Decisions", columns, rows));
+  const entry = ({ call_id, state, decided_at, decided_by, reason }) =>
+    h(
+      "div.entry",
+      h("div.row", callName(calls.get(call_id) ?? { call_id }), badge(state, DECISIONS[state])),
+      decided_at &&
+        facts({ By: decided_by ?? "the local user", When: moment(decided_at), Reason: reason }),
+    );
+  const closed = approvals.filter(({ state }) => state !== "waiting" || result.status === "error");
+  return closed.length > 0 && card("Decisions", null, closed.map(entry));
 }

@@ -1,12 +1,14 @@
 // What waits for a person: calls to approve or refuse, and a dry run's plan.
 
+import { callName } from "./calls.js";
 import { h, hasUnseen } from "./dom.js";
 import { json } from "./exact.js";
 import { plural, relative, toolName } from "./format.js";
 import { badge, drafts, field, notice, tag } from "./parts.js";
 import { lineButton } from "./script.js";
 
-export const plannedCalls = ({ result }) => result.calls.filter((call) => call.status === "planned");
+export const plannedCalls = ({ result }) =>
+  result.calls.filter((call) => call.status === "planned");
 
 /** When a dry run's plan can no longer be applied, or null if its policy is not loaded. */
 export function planExpiry(record, me) {
@@ -26,17 +28,18 @@ export function action(selector, text, act) {
 }
 
 function exactArguments(value) {
-  const warning = "They are spelt out above as U+ codes, and are sent as they are.";
+  const warning = "They are spelt out above by their codes, and are sent as they are.";
   return [
     json(value),
-    hasUnseen(JSON.stringify(value)) && notice("warn", "These arguments hold invisible characters", warning),
+    hasUnseen(JSON.stringify(value)) &&
+      notice("warn", "These arguments hold invisible characters", warning),
   ];
 }
 
 function decisionForm(runId, pending, act) {
   const key = `${runId}/${pending.call_id}`;
   const oninput = () => drafts.set(key, reason.value);
-  const placeholder = "Optional. The script is told a refusal's reason.";
+  const placeholder = "Optional, and kept in the record";
   const reason = h("input", { maxlength: 1000, value: drafts.get(key), placeholder, oninput });
   const decide = (approve) => () => {
     const decision = { call_id: pending.call_id, approve, reason: reason.value.trim() || null };
@@ -64,8 +67,8 @@ export function pendingCards({ id, result }, me, act) {
       h(
         "header",
         h("h2", h("code.tool", toolName(pending))),
-        call && tag(call.access),
         h("span.muted", pending.call_id),
+        call && tag(call.access),
         lineButton(pending.line),
         h("span.aside", "Expires ", relative(pending.expires_at)),
       ),
@@ -78,12 +81,18 @@ export function pendingCards({ id, result }, me, act) {
 
 function planFooter(record, me, act, writes) {
   if (record.applied_by) return h("footer.muted", "This plan has been applied.");
-  if (!canBeApplied(record, me)) return h("footer.muted", "This plan can no longer be applied. Run it again.");
+  if (!canBeApplied(record, me))
+    return h("footer.muted", "This plan can no longer be applied. Run it again.");
   if (!me.may("approve")) return h("footer.muted", "Applying needs the scope approve.");
   return h(
     "footer",
-    h("p.muted", "The script runs again on fresh reads. A write that is not listed here waits for approval."),
-    action(".primary", `Apply ${writes}`, () => act("apply", "You applied the dry run, as this new run")),
+    h(
+      "p.muted",
+      "The script runs again on fresh reads. A write that is not listed here waits for approval.",
+    ),
+    action(".primary", `Apply ${writes}`, () =>
+      act("apply", "You applied the dry run, as this new run"),
+    ),
   );
 }
 
@@ -94,7 +103,7 @@ export function planCard(record, me, act) {
   const entry = (call) =>
     h(
       "div.entry",
-      h("div.row", h("code.tool", toolName(call)), h("span.muted", call.call_id), lineButton(call.line)),
+      h("div.row", callName(call), lineButton(call.line)),
       exactArguments(call.arguments ?? {}),
     );
   return h(
@@ -104,7 +113,8 @@ export function planCard(record, me, act) {
       "header",
       h("h2", "Planned writes"),
       badge("planned", writes),
-      canBeApplied(record, me) && h("span.aside", "Expires ", relative(planExpiry(record, me).toISOString())),
+      canBeApplied(record, me) &&
+        h("span.aside", "Expires ", relative(planExpiry(record, me).toISOString())),
     ),
     planned.map(entry),
     planFooter(record, me, act, writes),

@@ -3,15 +3,29 @@
 // Controls, format and bidirectional marks, odd spaces, and letters that are drawn as nothing.
 const UNSEEN = /(?![ \n\t])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\ufffc\u{1d159}]/gu;
 
+// An element for each of very many would freeze the page, which a script must not be able to do.
+const MOST_MARKS = 200;
+export const MOST_COLOURED = 20_000;
+
+const hex = (character) => character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0");
+
 export const hasUnseen = (text) => text.search(UNSEEN) >= 0;
 
+/** As JSON escapes them, so JSON text still means the same. */
+export const escapeUnseen = (text) =>
+  text.replace(UNSEEN, (character) =>
+    character.replace(/[^]/g, (unit) => `\\u${hex(unit).toLowerCase()}`),
+  );
+
 function appendText(parent, text) {
+  const found = [...text.matchAll(UNSEEN)];
+  if (found.length > MOST_MARKS) return parent.append(escapeUnseen(text));
   let from = 0;
-  for (const { 0: character, index } of text.matchAll(UNSEEN)) {
+  for (const { 0: character, index } of found) {
     const mark = document.createElement("span");
     mark.className = "unseen";
     mark.title = "An invisible character";
-    mark.textContent = `U+${character.codePointAt(0).toString(16).toUpperCase().padStart(4, "0")}`;
+    mark.textContent = `U+${hex(character)}`;
     parent.append(text.slice(from, index), mark);
     from = index + character.length;
   }
@@ -41,7 +55,8 @@ export function h(selector, ...children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
     else if (name === "value") element.value = value ?? "";
-    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+    else if (value != null && value !== false)
+      element.setAttribute(name, value === true ? "" : value);
   }
   return append(element, children);
 }

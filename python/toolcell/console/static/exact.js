@@ -1,6 +1,7 @@
 // JSON as it was sent. A double would turn 9007199254740993 into another account's number.
 
-import { append, h } from "./dom.js";
+import { MOST_COLOURED, append, escapeUnseen, h } from "./dom.js";
+import { count } from "./format.js";
 
 export const isSupported = typeof JSON.rawJSON === "function";
 
@@ -32,7 +33,10 @@ export const isObject = (value) =>
 function write(into, value, indent) {
   const isList = Array.isArray(value);
   if (!isList && !isObject(value)) {
-    append(into, h(typeof value === "string" ? "span.string" : "span.number", JSON.stringify(value)));
+    append(
+      into,
+      h(typeof value === "string" ? "span.string" : "span.number", JSON.stringify(value)),
+    );
     return;
   }
   const entries = Object.entries(value);
@@ -45,10 +49,20 @@ function write(into, value, indent) {
   append(into, `${entries.length ? `\n${indent}` : ""}${isList ? "]" : "}"}`);
 }
 
-/** The whole value, never folded or cut: what is left out cannot be judged. */
+/** In pieces, of which the browser lays out only those in view. */
+function compact(text) {
+  const pieces = escapeUnseen(text)
+    .match(/[^]{1,4000}/gu)
+    .map((piece) => h("span.lazy", piece));
+  const about = `This is long, at ${count(text.length)} characters. Scroll to read all of it.`;
+  return h("div.json.long", h("p.notice.warn", about), h("pre", { tabindex: 0 }, pieces));
+}
+
+/** The whole value, never cut: what is left out cannot be judged. */
 export function json(value) {
+  const text = JSON.stringify(value);
+  if (text.length > MOST_COLOURED) return compact(text);
   const block = h("pre.json");
   write(block, value, "");
-  block.normalize();
   return block;
 }

@@ -4,7 +4,11 @@ import { h } from "./dom.js";
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const tenths = new Intl.NumberFormat("en", { maximumFractionDigits: 1 });
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const compact = new Intl.NumberFormat("en", {
+  notation: "compact",
+  compactDisplay: "long",
+  maximumFractionDigits: 1,
+});
 const distance = new Intl.RelativeTimeFormat("en");
 const calendar = new Intl.DateTimeFormat("en", {
   year: "numeric",
@@ -26,7 +30,11 @@ export const toolName = ({ server, tool }) => (server ? `${server}.${tool}` : to
 export const moment = (iso) => calendar.format(new Date(iso));
 
 export function size(bytes) {
-  for (const [unit, scale] of [["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10]]) {
+  for (const [unit, scale] of [
+    ["GiB", 2 ** 30],
+    ["MiB", 2 ** 20],
+    ["KiB", 2 ** 10],
+  ]) {
     if (bytes >= scale) return `${tenths.format(bytes / scale)} ${unit}`;
   }
   return `${count(bytes)} B`;
@@ -40,7 +48,11 @@ export function duration(ms) {
 
 function fromNow(iso) {
   const seconds = (new Date(iso) - Date.now()) / 1000;
-  for (const [unit, scale] of [["day", 86_400], ["hour", 3600], ["minute", 60]]) {
+  for (const [unit, scale] of [
+    ["day", 86_400],
+    ["hour", 3600],
+    ["minute", 60],
+  ]) {
     if (Math.abs(seconds) >= 1.5 * scale) return distance.format(Math.round(seconds / scale), unit);
   }
   return distance.format(Math.round(seconds), "second");

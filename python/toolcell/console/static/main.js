@@ -38,7 +38,9 @@ function present(content) {
   fill(main, content);
   main.ariaBusy = null;
   scrollTo(0, 0);
-  (main.querySelector("[data-focus]") ?? main.querySelector("h1") ?? main).focus({ preventScroll: true });
+  (main.querySelector("[data-focus]") ?? main.querySelector("h1") ?? main).focus({
+    preventScroll: true,
+  });
 }
 
 function trouble(title, error, again) {
@@ -48,13 +50,19 @@ function trouble(title, error, again) {
 async function route() {
   if (!me) return;
   const [, path, id, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)/);
-  const offered = PAGES.filter(({ needs, suits }) => (needs ? me.may(needs) : (suits?.some(me.may) ?? true)));
+  const offered = PAGES.filter(({ needs, suits }) =>
+    needs ? me.may(needs) : (suits?.some(me.may) ?? true),
+  );
   const page = PAGES.find((one) => one.path === path) ?? offered[0];
   const signal = leave(page.title);
-  const link = (one) => h("a", { href: `#/${one.path}`, "aria-current": one === page && "page" }, one.title);
+  const link = (one) =>
+    h("a", { href: `#/${one.path}`, "aria-current": one === page && "page" }, one.title);
   fill(menu, offered.map(link));
   if (page.needs && !me.may(page.needs)) {
-    return present([heading(page.title), notice("bad", "Not allowed", `This page needs the scope ${page.needs}.`)]);
+    return present([
+      heading(page.title),
+      notice("bad", "Not allowed", `This page needs the scope ${page.needs}.`),
+    ]);
   }
   main.ariaBusy = "true";
   let content;
@@ -123,6 +131,7 @@ if (isSupported) {
   setInterval(refreshTimes, 1000);
   start();
 } else {
-  const why = "It lacks JSON.rawJSON, so it would round large numbers in the arguments that you approve.";
+  const why =
+    "It lacks JSON.rawJSON, so it would round large numbers in the arguments that you approve.";
   present(notice("bad", "This browser is too old for the console", why));
 }

@@ -35,7 +35,12 @@ export function card(title, aside, ...body) {
 
 export function notice(tone, title, ...text) {
   const role = tone === "bad" ? "alert" : null;
-  return h(`div.notice.${tone}`, { role }, h("strong", title), text.map((p) => p && h("p", p)));
+  return h(
+    `div.notice.${tone}`,
+    { role },
+    h("strong", title),
+    text.map((p) => p && h("p", p)),
+  );
 }
 
 const TITLES = {
@@ -58,7 +63,10 @@ export function failure(error) {
 /** Pairs without a value are left out. */
 export function facts(pairs) {
   const known = Object.entries(pairs).filter(([, value]) => value);
-  return h("dl.facts", known.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl.facts",
+    known.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 export function select(name, options, chosen) {
@@ -67,13 +75,6 @@ export function select(name, options, chosen) {
 }
 
 export const policyOptions = (me) => me.policies.map(({ name }) => [name, name]);
-
-export function table(label, columns, rows) {
-  const head = h("tr", columns.map((name) => h("th", { scope: "col" }, name)));
-  const cell = (content, index) => h("td", { "data-label": columns[index] }, h("div", content));
-  const body = h("tbody", rows.map((row) => h("tr", row.map(cell))));
-  return h("table", { "aria-label": label }, h("thead", head), body);
-}
 
 /** Places a bar in its track, as fractions of the track. */
 export function bar(tone, length, start = 0) {

@@ -19,7 +19,9 @@ function aboutCard(record) {
     Seed: h("code", String(request.seed)),
     "Policy digest": h("code", record.policy_digest),
     Tenant: grant.tenant,
-    Record: record.ended_at && (record.replayable ? "Full, so it can be replayed" : "No tool results, so no replay"),
+    Record:
+      record.ended_at &&
+      (record.replayable ? "Full, so it can be replayed" : "No tool results, so no replay"),
   });
   return card("Record", null, h("div.pad", all));
 }
@@ -35,7 +37,8 @@ function summary({ id, created_at, request, grant, result, applies, applied_by }
       h("span.buttons", buttons),
     ),
     facts({
-      "Asked by": grant.subject ?? (grant.scopes.includes("audit") ? "the local user" : "anonymous"),
+      "Asked by":
+        grant.subject ?? (grant.scopes.includes("audit") ? "the local user" : "anonymous"),
       Tenant: brief && grant.tenant,
       Session: request.session,
       Policy: request.policy,
@@ -49,7 +52,8 @@ function summary({ id, created_at, request, grant, result, applies, applied_by }
 
 function replayReport(result) {
   const differs =
-    result.error?.kind === "diverged" || result.warnings.some(({ kind }) => kind === "replay_differs");
+    result.error?.kind === "diverged" ||
+    result.warnings.some(({ kind }) => kind === "replay_differs");
   return [
     differs
       ? notice("warn", "The replay differs from the record", "No tool was called.")
@@ -110,8 +114,10 @@ export function runView(first, { me, signal, brief = false, onChange = () => {} 
     const isOwn = me.may("execute") && record.grant.subject === me.subject;
     const isLive = ["paused", "running"].includes(record.result.status);
     const cancel = () =>
-      confirm("Cancel this run? Writes that it has already made stand.") && act("cancel", "You cancelled the run");
-    const replay = () => busy(async () => replayReport(await post(`executions/${record.id}/replay`, {}, signal)));
+      confirm("Cancel this run? Writes that it has already made stand.") &&
+      act("cancel", "You cancelled the run");
+    const replay = () =>
+      busy(async () => replayReport(await post(`executions/${record.id}/replay`, {}, signal)));
     return [
       isLive && (isOwn || me.may("approve")) && action("", "Cancel run", cancel),
       record.replayable && me.may("audit") && !brief && action("", "Replay", replay),
@@ -120,15 +126,16 @@ export function runView(first, { me, signal, brief = false, onChange = () => {} 
 
   function draw() {
     const { result } = record;
-    const waiting = [pendingCards(record, me, act), planCard(record, me, act)].flat().filter(Boolean);
+    const waiting = [pendingCards(record, me, act), planCard(record, me, act)]
+      .flat()
+      .filter(Boolean);
     const logs = [mutationLog(record), approvalLog(record), outputCard(result)];
     const made = result.calls.filter(({ status }) => !["pending", "planned"].includes(status));
     fill(top, summary(record, buttons(), brief));
     if (brief) {
-      const context = [scriptCard(record), timeline(made, "Calls already made")];
-      const columns = waiting.length ? [waiting, [context, logs]] : [logs.filter(Boolean), context];
-      const filled = columns.filter((cards) => cards.length).map((cards) => h("div.stack", cards));
-      fill(body, problems(result), h("div.halves", filled));
+      const done = timeline(made, waiting.length ? "Calls already made" : "Calls");
+      const halves = [h("div.stack", waiting, done, logs), scriptCard(record)];
+      fill(body, problems(result), h("div.halves", halves));
     } else {
       const main = h("div.stack", waiting, scriptCard(record), timeline(result.calls), logs);
       const side = h("div.stack", dataCard(result), limitsCard(record), aboutCard(record));

@@ -3,12 +3,23 @@
 import { get, getRun, isRunId, queryString } from "./api.js";
 import { h } from "./dom.js";
 import { MODES, count, duration, relative } from "./format.js";
-import { badge, empty, failure, field, heading, policyOptions, select, table } from "./parts.js";
+import { badge, empty, failure, field, heading, policyOptions, select } from "./parts.js";
 import { runView, unseenRun } from "./run.js";
 
 const PAGE = 25;
 const FILTERS = ["status", "mode", "wrote", "policy", "subject", "session", "since", "until"];
-const COLUMNS = ["Run", "Status", "Started", "Subject", "Session", "Policy", "Mode", "Calls", "Writes", "Time"];
+const COLUMNS = [
+  "Run",
+  "Status",
+  "Started",
+  "Subject",
+  "Session",
+  "Policy",
+  "Mode",
+  "Calls",
+  "Writes",
+  "Time",
+];
 const ANY = ["", "Any"];
 
 function localTime(iso) {
@@ -26,16 +37,33 @@ function filterForm(chosen, me) {
     if (location.hash === hash) dispatchEvent(new Event("hashchange"));
     else location.hash = hash;
   };
-  const choice = (label, name, options) => field(label, select(name, [ANY, ...options], chosen[name]));
-  const text = (label, name) => field(label, h("input", { name, value: chosen[name], maxlength: 256 }));
+  const choice = (label, name, options) =>
+    field(label, select(name, [ANY, ...options], chosen[name]));
+  const text = (label, name) =>
+    field(label, h("input", { name, value: chosen[name], maxlength: 256 }));
   const time = (label, name) =>
-    field(label, h("input", { name, type: "datetime-local", max: "9999-12-31T23:59", value: localTime(chosen[name]) }));
+    field(
+      label,
+      h("input", {
+        name,
+        type: "datetime-local",
+        max: "9999-12-31T23:59",
+        value: localTime(chosen[name]),
+      }),
+    );
   return h(
     "form.filters",
     { onsubmit, "aria-label": "Filters" },
-    choice("Status", "status", ["ok", "error", "paused", "running"].map((status) => [status, status])),
+    choice(
+      "Status",
+      "status",
+      ["ok", "error", "paused", "running"].map((status) => [status, status]),
+    ),
     choice("Mode", "mode", Object.entries(MODES)),
-    choice("Writes", "wrote", [["true", "Some"], ["false", "None"]]),
+    choice("Writes", "wrote", [
+      ["true", "Some"],
+      ["false", "None"],
+    ]),
     me.policies.length > 1 && choice("Policy", "policy", policyOptions(me)),
     me.may("audit") && text("Subject", "subject"),
     text("Session", "session"),
@@ -48,7 +76,11 @@ function filterForm(chosen, me) {
 
 function openForm() {
   const oninput = () => id.setCustomValidity("");
-  const id = h("input.mono", { "aria-label": "Run id", placeholder: "Open a run by its id", oninput });
+  const id = h("input.mono", {
+    "aria-label": "Run id",
+    placeholder: "Open a run by its id",
+    oninput,
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     if (isRunId(id.value.trim())) location.hash = `#/runs/${id.value.trim()}`;
@@ -71,14 +103,32 @@ const cells = (run) => [
   duration(run.wall_ms),
 ];
 
+function table(runs) {
+  const head = h(
+    "tr",
+    COLUMNS.map((name) => h("th", { scope: "col" }, name)),
+  );
+  const cell = (content, index) => h("td", { "data-label": COLUMNS[index] }, h("div", content));
+  const body = h(
+    "tbody",
+    runs.map((run) => h("tr", cells(run).map(cell))),
+  );
+  return h("table", { "aria-label": "Runs" }, h("thead", head), body);
+}
+
 async function listing(chosen, cursor, signal) {
-  const { executions, next_cursor } = await get("executions", { ...chosen, cursor, limit: PAGE }, signal);
-  const link = (text, to) => h("a.button", { href: `#/runs${queryString({ ...chosen, cursor: to })}` }, text);
+  const { executions, next_cursor } = await get(
+    "executions",
+    { ...chosen, cursor, limit: PAGE },
+    signal,
+  );
+  const link = (text, to) =>
+    h("a.button", { href: `#/runs${queryString({ ...chosen, cursor: to })}` }, text);
   const none = Object.values(chosen).some(Boolean)
     ? empty("No run matches", "Try fewer filters.")
     : empty("No runs yet", "Each script that an agent sends is recorded here.");
   return [
-    h("div.card.runs", executions.length ? table("Runs", COLUMNS, executions.map(cells)) : none),
+    h("div.card.runs", executions.length ? table(executions) : none),
     h("div.row", cursor && link("Newest", null), next_cursor && link("Older", next_cursor)),
   ];
 }
@@ -90,8 +140,15 @@ export async function runsPage({ me, id, query, signal }) {
   }
   const top = h("div.row.spread", heading(me.may("audit") ? "Runs" : "Your runs"), openForm());
   if (!me.may("audit") && !(me.may("execute") && me.subject !== null)) {
-    return [top, h("div.card", empty("This caller cannot list runs", "A run can still be opened by its id."))];
+    return [
+      top,
+      h("div.card", empty("This caller cannot list runs", "A run can still be opened by its id.")),
+    ];
   }
   const chosen = Object.fromEntries(FILTERS.map((name) => [name, query.get(name) ?? ""]));
-  return [top, filterForm(chosen, me), await listing(chosen, query.get("cursor"), signal).catch(failure)];
+  return [
+    top,
+    filterForm(chosen, me),
+    await listing(chosen, query.get("cursor"), signal).catch(failure),
+  ];
 }

@@ -1,9 +1,10 @@
 // A run's script, with the lines that matter marked.
 
-import { append, h } from "./dom.js";
+import { MOST_COLOURED, append, h } from "./dom.js";
 import { json } from "./exact.js";
 import { card } from "./parts.js";
 
+const BLOCK = 200;
 const KEYWORDS =
   "and as assert async await break class continue def del elif else except finally for from " +
   "global if import in is lambda nonlocal not or pass raise return try while with yield";
@@ -23,6 +24,7 @@ const TOKEN = new RegExp(
 function colouredLines(source) {
   // Python ends a line at a lone carriage return too, even inside what looks like a comment.
   const text = source.replace(/\r\n?/g, "\n").replace(/\n$/, "");
+  if (text.length > MOST_COLOURED) return text.split("\n").map((line) => h("code", line));
   const lines = [h("code")];
   const add = (piece, kind) =>
     piece.split("\n").forEach((part, index) => {
@@ -32,7 +34,10 @@ function colouredLines(source) {
   let from = 0;
   for (const { 0: token, index, groups } of text.matchAll(TOKEN)) {
     add(text.slice(from, index));
-    add(token, ["comment", "string", "keyword", "number"].find((kind) => groups[kind]));
+    add(
+      token,
+      ["comment", "string", "keyword", "number"].find((kind) => groups[kind]),
+    );
     from = index + token.length;
   }
   add(text.slice(from));
@@ -61,7 +66,11 @@ export function scriptCard({ request, result }) {
     const attributes = { "data-line": index + 1, tabindex: -1 };
     return h(tone ? `li.marked.${tone}` : "li", attributes, code, text && h("em", text));
   });
-  return card("Script", "Python", h("ol.script", lines), inputs);
+  const blocks = [];
+  for (let from = 0; from < lines.length; from += BLOCK) {
+    blocks.push(h(from ? "ol.lazy" : "ol", { start: from + 1 }, lines.slice(from, from + BLOCK)));
+  }
+  return card("Script", "Python", h("div.script", blocks), inputs);
 }
 
 /** Goes to that line of the script, where there is one on the page. */

@@ -27,7 +27,12 @@ export async function toolsPage({ me, query, signal }) {
   const total = h("p.muted", { role: "status" });
   const policy = select("policy", policyOptions(me), query.get("policy"));
   const placeholder = "A name, or what the tool does";
-  const words = h("input", { type: "search", maxlength: 256, value: query.get("query"), placeholder });
+  const words = h("input", {
+    type: "search",
+    maxlength: 256,
+    value: query.get("query"),
+    placeholder,
+  });
   let latest = 0;
   let timer;
 
@@ -37,12 +42,18 @@ export async function toolsPage({ me, query, signal }) {
     const asked = { query: words.value.trim(), policy: policy.value };
     history.replaceState(null, "", `#/tools${queryString(asked)}`);
     try {
-      const { tools } = await get("tools", { ...asked, format: "json", limit: MOST_MATCHES }, signal);
+      const { tools } = await get(
+        "tools",
+        { ...asked, format: "json", limit: MOST_MATCHES },
+        signal,
+      );
       if (turn !== latest) return;
       const none = asked.query
         ? empty("No tool matches", "Try other words.")
         : empty("No tools", "The policy allows none, or its servers are down.");
-      const rest = tools.length > MOST_SHOWN && `; the first ${count(MOST_SHOWN)} are shown, so search for the rest`;
+      const rest =
+        tools.length > MOST_SHOWN &&
+        `; the first ${count(MOST_SHOWN)} are shown, so search for the rest`;
       fill(found, tools.length ? tools.slice(0, MOST_SHOWN).map(entry) : none);
       fill(total, plural(tools.length, "tool"), asked.query && " found, best first", rest);
     } catch (error) {

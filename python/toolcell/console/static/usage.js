@@ -15,7 +15,8 @@ export function limitsCard({ limits, result: { usage, calls, error } }) {
       { "data-limit": key },
       h("span", label, isReached && h("strong.reached", " reached")),
       h("span.figure", figure, h("span.muted", used === null ? "; limit " : " of ", show(ceiling))),
-      (used !== null || isReached) && bar(isReached ? "bad" : share > 0.8 ? "warn" : "accent", share),
+      (used !== null || isReached) &&
+        bar(isReached ? "bad" : share > 0.8 ? "warn" : "accent", share),
     );
   };
   const rows = [
@@ -37,7 +38,7 @@ export function dataCard({ usage }) {
   const most = Math.max(read, returned);
   const row = (label, bytes, tone) =>
     h("div.limit", h("span", label), h("strong.figure", size(bytes)), bar(tone, bytes / most));
-  const ratio = returned > 0 && read >= 2 * returned && `${count(read / returned)}× less came out`;
+  const ratio = returned > 0 && read >= 2 * returned && `${count(read / returned)} to 1`;
   return card(
     "Data",
     ratio,
