@@ -16,7 +16,7 @@ from toolcell.limits import show_size
 _FATES = {"ok": "done", "error": "failed", "unknown": "sent, outcome unknown"}
 
 
-def local_flags(policy: Path | None, store: str | None) -> list[str]:
+def local_flags(policy: Path | None, store: str | None, tenant: str | None = None) -> list[str]:
     """The options that lead another command to the same records. No password is repeated."""
     flags = ["--policy", str(policy)] if policy else []
     if store and typed("store"):
@@ -24,7 +24,7 @@ def local_flags(policy: Path | None, store: str | None) -> list[str]:
             "password" in store or urlsplit(store).password
         )
         flags += ["--store", "STORE_URL" if private else store]
-    return flags
+    return flags + (["--tenant", tenant] if tenant else [])
 
 
 def next_command(name: str, run: str, flags: Sequence[str]) -> str:
@@ -82,8 +82,11 @@ def print_next_steps(result: Result, flags: Sequence[str]) -> None:
         tell(next_command("apply", result.id, flags))
 
 
-def print_result(result: Result, flags: Sequence[str], *, json_output: bool) -> None:
-    """The script's output goes to standard output, and all else to standard error."""
+def print_result(result: Result, flags: Sequence[str] | None, *, json_output: bool) -> None:
+    """The script's output goes to standard output, and all else to standard error.
+
+    `flags` is None for a replay, which sent nothing and leaves nothing to do.
+    """
     if json_output:
         print_json(result)
         return
@@ -93,6 +96,8 @@ def print_result(result: Result, flags: Sequence[str], *, json_output: bool) -> 
         click.secho(describe_error(result.error), err=True, fg="red")
     for notice in result.warnings:
         warn(notice.message)
+    if flags is None:
+        return
     for call in result.calls:
         if call.access == "write" and call.status in _FATES:
             tell(f"Write {call.server}.{call.tool}: {_FATES[call.status]}")

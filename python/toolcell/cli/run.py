@@ -102,8 +102,7 @@ def run(
             return await cell.execute(request, grant=grant, idempotency_key=idempotency_key)
 
     result = local.complete(execute())
-    flags = local_flags(policy, store) + (["--tenant", tenant] if tenant else [])
-    print_result(result, flags, json_output=json_output)
+    print_result(result, local_flags(policy, store, tenant), json_output=json_output)
     if verbose:
         tell(f"Run {result.id}: {describe_usage(result.usage)}")
     raise exit_for(result)

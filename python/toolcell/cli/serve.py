@@ -78,7 +78,7 @@ def listening_of(given: dict[str, Any]) -> "ServeOptions":
 @setting("--max-runs-per-tenant", type=POSITIVE, help="Default: half of --max-runs.")
 @setting("--max-memory", type=SIZE, help="Over all workers. Default: 3/4 of what there is.")
 @setting("--drain", type=DURATION, default="30s", help="Time for runs to end after SIGTERM.")
-@setting("--read-timeout", type=DURATION, default="30s", help="Time for a request to arrive.")
+@setting("--read-timeout", type=DURATION, default="10s", help="Time for a request to arrive.")
 @setting("--keepalive", type=DURATION, default="75s", help="How long an idle connection stays.")
 @setting("--lease", type=DURATION, default="15s", help="How long a silent process keeps its runs.")
 @setting("--relist", type=DURATION, default="10s", help="How often tools are listed again.")

@@ -1,0 +1,160 @@
+"""The demo's steps. Each goes through HTTP, and is checked before it is reported."""
+
+import contextlib
+import tempfile
+from collections.abc import AsyncIterator
+from datetime import date, timedelta
+from decimal import Decimal
+from typing import Any
+
+import aiohttp
+import msgspec
+from rich.console import Console
+from rich.padding import Padding
+from rich.syntax import Syntax
+from rich.text import Text
+
+from toolcell.contract import Result
+from toolcell.demo import scripts
+from toolcell.demo.orders import make_orders
+from toolcell.http import ServeOptions, listening
+from toolcell.limits import show_size
+from toolcell.policy import parse_policy
+from toolcell.service import Settings, Toolcell
+
+
+class Surprise(Exception):
+    """A step did not turn out as the demo says."""
+
+
+def _expect(holds: object, what: str, result: Result) -> None:
+    if not holds:
+        got = result.error.message if result.error else result.stdout.strip() or result.result
+        raise Surprise(f"expected {what}; the run's status is {result.status}: {got}")
+
+
+def overdue_answer() -> dict[str, Any]:
+    """The first step's answer, worked out with no sandbox, and in another way."""
+    cutoff = (date.fromisoformat(scripts.NOW[:10]) - timedelta(scripts.DAYS)).isoformat()
+    cents = {
+        order["id"]: int(order["total"].replace(".", ""))
+        for order in make_orders()
+        if order["status"] == "open" and order["due_date"] < cutoff
+    }
+    return {
+        "overdue": len(cents),
+        "total": str(Decimal(sum(cents.values())).scaleb(-2)),
+        "largest": sorted(cents, key=lambda id: -cents[id])[:3],
+    }
+
+
+class _Tour:
+    def __init__(self, console: Console, client: aiohttp.ClientSession) -> None:
+        self._console, self._client = console, client
+
+    def begin(self, title: str, code: str = "", language: str = "python") -> None:
+        self._console.print(Text(f"\n{title}\n", "bold"))
+        if code:
+            shown = Syntax(code.rstrip(), language, theme="ansi_dark", word_wrap=True)
+            self._console.print(Padding(shown, (0, 0, 1, 3), expand=False))
+
+    def _say(self, label: str, text: str) -> None:
+        line = Text.assemble((f"   {label:10}", "cyan"), text.strip())
+        self._console.print(line, soft_wrap=True)
+
+    async def _post(self, path: str, **body: Any) -> Result:
+        async with self._client.post(path, json=body) as response:
+            if response.status != 200:
+                raise Surprise(f"POST {path} answered {response.status}: {await response.text()}")
+            return msgspec.json.decode(await response.read(), type=Result)
+
+    async def _execute(self, code: str, **fields: Any) -> Result:
+        return await self._post("/execute", code=code, now=scripts.NOW, **fields)
+
+    async def _check_refunded(self, amount: str) -> None:
+        result = await self._execute(scripts.REFUNDED)
+        _expect(result.result == amount, f"refunds of {amount}", result)
+        self._say("Server", f"{amount} refunded on {scripts.ORDER}")
+
+    async def main_job(self) -> None:
+        question = f"Which open orders are over {scripts.DAYS} days overdue, and for how much?"
+        self.begin(f"1. {question}", scripts.OVERDUE)
+        result, answer = await self._execute(scripts.OVERDUE), overdue_answer()
+        right = result.status == "ok" and msgspec.json.decode(result.stdout or "0") == answer
+        _expect(right, f"the answer {answer}", result)
+        used = result.usage
+        self._say("Answer", result.stdout)
+        self._say("Read", f"{used.rows_read:,} rows, {show_size(used.bytes_read)}")
+        saving = used.bytes_read // used.bytes_returned
+        self._say("Returned", f"{show_size(used.bytes_returned)}, {saving:,} times less")
+        self._say("Time", f"{used.wall_ms:,.0f} ms, of which the tool took {used.tool_ms:,.0f}")
+
+    async def refused_write(self) -> None:
+        self.begin("2. A write that breaks the policy is refused", scripts.TOO_LARGE)
+        result = await self._execute(scripts.TOO_LARGE)
+        _expect(result.error and result.error.kind == "denied", "a refusal", result)
+        self._say("Refused", result.error.message if result.error else "")
+        await self._check_refunded("0.00")
+
+    async def runaway(self) -> None:
+        self.begin("3. A runaway loop is stopped, whatever it catches", scripts.RUNAWAY)
+        result = await self._execute(scripts.RUNAWAY, limits={"timeout": "1s"})
+        _expect(result.error and result.error.kind == "limit", "a limit", result)
+        self._say("Stopped", result.error.message if result.error else "")
+
+    async def dry_run(self) -> None:
+        self.begin("4. A dry run lists its writes, and sends none", scripts.REFUND)
+        result = await self._execute(scripts.REFUND, mode="dry_run")
+        planned = [call for call in result.calls if call.status == "planned"]
+        _expect(result.status == "ok" and len(planned) == 1, "one planned write", result)
+        self._say("Planned", _spelled(planned[0].tool, planned[0].arguments or {}))
+        await self._check_refunded("0.00")
+
+    async def approval(self) -> None:
+        self.begin("5. Run for real, the same script waits for an approver")
+        result = await self._execute(scripts.REFUND)
+        _expect(result.status == "paused" and len(result.pending) == 1, "a pause", result)
+        call = result.pending[0]
+        self._say("Waiting", _spelled(call.tool, call.arguments))
+        await self._check_refunded("0.00")
+        path = f"/executions/{result.id}/resume"
+        result = await self._post(path, decisions=[{"call_id": call.call_id, "approve": True}])
+        _expect(result.status == "ok" and result.usage.writes == 1, "one write", result)
+        self._say("Approved", f"POST {path}")
+        self._say("Output", result.stdout)
+        await self._check_refunded("7.50")
+
+
+def _spelled(tool: str, arguments: dict[str, Any]) -> str:
+    return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
+
+
+@contextlib.asynccontextmanager
+async def _service(engine: str) -> AsyncIterator[str]:
+    policy = parse_policy(f'engine = "{engine}"\n{scripts.POLICY}', name="demo")
+    with tempfile.TemporaryDirectory(prefix="toolcell-demo-") as folder:
+        cell = Toolcell(policy, Settings(store=f"sqlite:///{folder}/store.db"))
+        try:
+            await cell.start()
+            for why in cell.servers_down().values():
+                raise Surprise(f"the orders server did not start: {why}")
+            async with listening(cell, ServeOptions(port=0)) as url:
+                yield url
+        finally:
+            await cell.close()
+
+
+async def tour(engine: str = "wasm") -> None:
+    """Print the demo. Raises Surprise."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print("Starting an MCP server with 50,000 open orders, and Toolcell in front of it.")
+    async with _service(engine) as url, aiohttp.ClientSession(url) as client:
+        steps = _Tour(console, client)
+        steps.begin(f"Scripts go to POST {url}/execute, under this policy", scripts.POLICY, "toml")
+        await steps.main_job()
+        await steps.refused_write()
+        await steps.runaway()
+        await steps.dry_run()
+        await steps.approval()
+    console.print(Text("\nEvery step turned out as shown.", "green"))
+    console.print("Next, draft a policy for your own tools: toolcell init --help")
