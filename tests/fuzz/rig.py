@@ -127,19 +127,13 @@ class Rig:
             **more,
         )
 
-    def begin_case(self):
-        """Once a case has failed, the rest are Hypothesis shrinking it, and are not counted."""
-        if self.counting:
-            if self.campaign.spent:
-                raise _Spent
-            self.campaign.generated += 1
-
     def until_spent(self, test):
-        """`test` is from `hypothesis.given`, and calls `begin_case`."""
+        """`test` is from `hypothesis.given`. Cases that only shrink a failure are not counted."""
         inner = test.hypothesis.inner_test
 
         @functools.wraps(inner)
         def watched(*args, **kwargs):
+            self.campaign.generated += self.counting
             try:
                 inner(*args, **kwargs)
             except hypothesis.errors.UnsatisfiedAssumption:
@@ -147,6 +141,8 @@ class Rig:
             except Exception:
                 self.counting = False
                 raise
+            if self.counting and self.campaign.spent:
+                raise _Spent
 
         test.hypothesis.inner_test = watched
         brief = mock.patch("hypothesis.internal.conjecture.engine.MAX_SHRINKING_SECONDS", 10)
@@ -159,7 +155,6 @@ class Rig:
         @self.settings()
         @hypothesis.given(strategy)
         def test(case):
-            self.begin_case()
             self.wait(check(case))
 
         self.until_spent(test)

@@ -109,6 +109,8 @@ _IMPORTS = {
     "date.": "from datetime import date, timedelta",
     "Decimal(": "from decimal import Decimal",
 }
+_NAMES = ["Ann", "bob", "", "Ann Lee", "é😀", "12", 'q"\\']
+_STEPS, _STEP = 3, 24
 _ERRORS = "(ArithmeticError, LookupError, ValueError)"
 
 
@@ -129,17 +131,19 @@ def _program(steps):
     return f"{imports}{start}{body}print(n, repr(s), xs, d)\n"
 
 
-# Each byte picks a form, so that shrinking the bytes towards zero gives the simplest program.
-programs = st.lists(st.binary(min_size=24, max_size=24), min_size=2, max_size=5).map(_program)
-_NAMES = ["Ann", "bob", "", "Ann Lee", "é😀", "12", 'q"\\']
-tables = st.binary(max_size=5).map(
-    lambda picks: [
+def _case(choices):
+    steps = [choices[at : at + _STEP] for at in range(0, _STEPS * _STEP, _STEP)]
+    rows = [
         {
             "name": _NAMES[pick % 7],
             "qty": (0, 1, -2, 15, 2**53 + 1)[pick % 5],
             "price": (0.1, 19.99, -2.5, 1e21)[pick % 4],
             "paid": pick % 3 == 0,
         }
-        for pick in picks
+        for pick in choices[-5:][: choices[-6] % 6]
     ]
-)
+    return _program(steps), {"rows": rows}
+
+
+# Each byte picks a form, so that shrinking the bytes towards zero gives the simplest program.
+cases = st.binary(min_size=_STEPS * _STEP + 6, max_size=_STEPS * _STEP + 6).map(_case)

@@ -4,8 +4,6 @@ import copy
 import functools
 import io
 
-from hypothesis import strategies as st
-
 from tests.fuzz.generators import programs
 from tests.fuzz.oracles.runs import outcome
 from tests.fuzz.rig import ENGINES, Rig
@@ -24,7 +22,7 @@ def fuzz(campaign):
         cell = rig.enter(rig.cell('[limits]\noutput = "1MiB"'))
 
         async def check(case):
-            code, inputs = case[0], {"rows": case[1]}
+            code, inputs = case
             expected = _native(code, inputs)
             for engine in ENGINES:
                 result = await cell.execute(Request(code=code, engine=engine, inputs=inputs))
@@ -37,4 +35,4 @@ def fuzz(campaign):
                 else:
                     raise AssertionError(f"differs: {engine} gave {got}, not {expected!r}\n{code}")
 
-        rig.explore(st.tuples(programs.programs, programs.tables), check)
+        rig.explore(programs.cases, check)

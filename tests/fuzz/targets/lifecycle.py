@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     get_state_machine_test,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -25,6 +26,7 @@ from tests.fuzz.witness import tool
 from toolcell import Request
 from toolcell.contract import OWNER, Decision, Grant, Refused
 from toolcell.record import Filter
+from toolcell.store import tables
 
 _RULES = 'read = ["price"]\nwrite = ["pay", "note"]\n[servers.w.tools.note]\napproval = false'
 _PAY = "mcp.w.pay(tag=tag + 'N', amount=mcp.w.price())"
@@ -35,9 +37,15 @@ _STEPS = {
     "catch": f"try:\n    {_PAY}\nexcept ToolError:\n    pass",
 }
 _TENANTS = ("t1", "t2", None)
+_requests = {
+    "steps": st.lists(st.sampled_from(list(_STEPS)), min_size=1, max_size=3),
+    "engine": st.sampled_from(ENGINES),
+    "mode": st.sampled_from(["write", "dry_run"]),
+    "tenant": st.sampled_from(_TENANTS),
+}
 _picks = st.integers(0, 7)
 # On which call to the tool server, counted from the start of a step, the service dies.
-_crashes = st.sampled_from([None] * 7 + [1, 2])
+_crashes = st.sampled_from([None] * 4 + [1, 2])
 
 
 @dataclass
@@ -57,7 +65,6 @@ def _grant(tenant):
 class Lifecycle(RuleBasedStateMachine):
     def __init__(self, rig):
         super().__init__()
-        rig.begin_case()
         self._rig, self._witness = rig, rig.witness
         self._witness.log.clear()
         self._witness.price = 1
@@ -84,7 +91,7 @@ class Lifecycle(RuleBasedStateMachine):
         ):
             source.backup(copy)
             with copy:  # The dead service's leases run out.
-                copy.execute("update runs set deadline = 1 where status = 'running'")
+                copy.execute(f"update {tables.runs.name} set deadline = 1 where status = 'running'")
         self._witness.deaf = True
 
     async def _act(self, work, crash=None):
@@ -133,13 +140,11 @@ class Lifecycle(RuleBasedStateMachine):
     def _has_runs(self):
         return any(run.id for run in self._runs[-4:])
 
-    @rule(
-        steps=st.lists(st.sampled_from(list(_STEPS)), min_size=1, max_size=3),
-        engine=st.sampled_from(ENGINES),
-        mode=st.sampled_from(["write", "dry_run"]),
-        tenant=st.sampled_from(_TENANTS),
-        crash=_crashes,
-    )
+    @initialize(**_requests)
+    def begin(self, **request):
+        self.execute(**request, crash=None)
+
+    @rule(**_requests, crash=_crashes)
     def execute(self, steps, engine, mode, tenant, crash):
         lines = [_STEPS[step].replace("'N'", f"'{n}'") for n, step in enumerate(steps)]
         code = "\n".join(["tag = inputs['tag']", *lines])
@@ -147,7 +152,6 @@ class Lifecycle(RuleBasedStateMachine):
         self._runs.append(_Run(Request(code=code, engine=engine, mode=mode, inputs=inputs), tenant))
         self._submit(self._runs[-1], crash)
 
-    @precondition(lambda self: self._runs)
     @rule(pick=_picks, crash=_crashes)
     def retry(self, pick, crash):
         run = self._runs[-1 - pick % len(self._runs)]

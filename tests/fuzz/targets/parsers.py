@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+import random
 import traceback
 from pathlib import Path
 from types import FunctionType
@@ -10,7 +11,7 @@ from types import FunctionType
 import atheris
 
 from tests.fuzz.campaign import HANG
-from tests.fuzz.generators import samples
+from tests.fuzz.generators import mutations, samples
 from tests.fuzz.oracles import parsers
 
 
@@ -50,9 +51,18 @@ def _fuzz(oracle, given, modules, campaign):
             print(f"{traceback.format_exc()}\nInput: {data!r}", flush=True)
             leave(1)
 
+    def mutate(data, most, seed):
+        if seed % 4 == 0:
+            return atheris.Mutate(data, most)
+        return mutations.mutate(data, given.words, random.Random(seed))[:most]
+
     flags = [f"-seed={campaign.seed}", f"-timeout={HANG}", "-dict=words", "-max_len=4096"]
     # Fewer changes at a time, so that more inputs get past the syntax to what lies behind it.
-    atheris.Setup(["fuzz", "corpus", *flags, "-mutate_depth=2", "-reload=0", "-verbosity=0"], test)
+    atheris.Setup(
+        ["fuzz", "corpus", *flags, "-mutate_depth=2", "-reload=0", "-verbosity=0"],
+        test,
+        custom_mutator=mutate,
+    )
     atheris.Fuzz()
 
 
