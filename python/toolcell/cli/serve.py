@@ -1,6 +1,7 @@
 """`toolcell serve`: its options, and the settings that they make."""
 
 import os
+import tempfile
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -107,6 +108,10 @@ def serve(**given: Any) -> None:
         policy = local.one_policy(given["policy"])
         local.complete(serving.on_stdio(policy, settings_of(given), given["session"]))
         return
+    if given["workers"] > 1:
+        # Where workers pool their metrics. prometheus-client reads this when it is imported.
+        folder = tempfile.TemporaryDirectory(prefix="toolcell-metrics-")
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = click.get_current_context().with_resource(folder)
     plan = serving.Plan(local.policies_at(given["policy"]), settings_of(given), listening_of(given))
     if given["workers"] == 1:
         serving.check_address(plan.listening)

@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING
 import click
 from msgspec import Struct
 
-from toolcell.cli.failures import Failure
+from toolcell.cli.failures import Failure, checking
 from toolcell.cli.local import started
 from toolcell.policy import Policy
 from toolcell.service import Settings
+from toolcell.tracing import export_if_configured
 
 if TYPE_CHECKING:
     from toolcell.http import ServeOptions
@@ -69,17 +70,21 @@ async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | N
     """Serve until a signal, or until the other end of the pipe `lifeline` closes."""
     from toolcell.http import serve
 
-    loop, cell = asyncio.get_running_loop(), None
+    loop = asyncio.get_running_loop()
+    is_up = False
 
     def let_go(pipe: int) -> None:
         loop.remove_reader(pipe)
         # A process manager may have signalled us as well, and a second signal cuts the drain short.
-        if cell is None or "shutdown" not in cell.readiness():
+        if not is_up or "shutdown" not in cell.readiness():
             signal.raise_signal(signal.SIGTERM)
 
+    with checking():
+        export_if_configured()
     if lifeline is not None:
         loop.add_reader(lifeline, let_go, lifeline)
     async with started(plan.policies, plan.settings) as cell:
+        is_up = True
         # What exists by now lasts, so later collections need not look through it.
         gc.freeze()
         try:
@@ -94,6 +99,8 @@ async def on_stdio(policy: Policy, settings: Settings, session: str | None) -> N
     """Serve one MCP client until it closes standard input, or until a signal."""
     from toolcell.mcp_server import serve_stdio
 
+    with checking():
+        export_if_configured()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     async with started({policy.name: policy}, settings) as cell:
         for number in (signal.SIGTERM, signal.SIGINT):

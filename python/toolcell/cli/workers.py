@@ -18,6 +18,8 @@ from multiprocessing.connection import Connection, wait
 import click
 import structlog
 from msgspec.structs import replace
+from opentelemetry import trace
+from prometheus_client.multiprocess import mark_process_dead
 
 from toolcell.cli.failures import Failure, explained
 from toolcell.cli.local import complete
@@ -103,6 +105,7 @@ class _Child:
     def bury(self) -> str:
         """Why it ended."""
         self.process.join()
+        mark_process_dead(self.process.pid)  # type: ignore[no-untyped-call]
         self.listen()
         self.reports.close()
         status = self.process.exitcode or 0
@@ -137,6 +140,8 @@ class _Supervisor:
         def work(on_ready: Callable[[str], None]) -> None:
             structlog.contextvars.bind_contextvars(worker=os.getpid())
             complete(on_port(self._plan, on_ready, self._lifeline))
+            # A forked process runs no exit hooks, so its last spans would be lost.
+            getattr(trace.get_tracer_provider(), "shutdown", lambda: None)()
 
         self._children.append(_Child(work, self._disown))
 
@@ -209,7 +214,10 @@ class _Supervisor:
 
 
 def supervise(plan: Plan, workers: int) -> None:
-    """Serve with that many processes until a signal, and then drain them all. Raises Failure."""
+    """Serve with that many processes until a signal, and then drain them all. Raises Failure.
+
+    PROMETHEUS_MULTIPROC_DIR must name an empty folder.
+    """
     settings = share_of(plan.settings, workers)
     # Without this, a second service with workers would share the first one's port in silence.
     check_address(plan.listening)

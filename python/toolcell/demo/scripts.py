@@ -19,12 +19,12 @@ arguments.amount = { type = "number", maximum = 500 }
 
 OVERDUE = f"""\
 import json
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
 
 orders = mcp.orders.search(status="open", fields=["id", "due_date", "total"])
-today = date.today()
-late = [o for o in orders if (today - date.fromisoformat(o["due_date"])).days > {DAYS}]
+cutoff = date.today() - timedelta(days={DAYS})
+late = [o for o in orders if date.fromisoformat(o["due_date"]) < cutoff]
 late.sort(key=lambda o: Decimal(o["total"]), reverse=True)
 print(json.dumps({{
     "overdue": len(late),

@@ -34,7 +34,7 @@ def _expect(holds: object, what: str, result: Result) -> None:
 
 
 def overdue_answer() -> dict[str, Any]:
-    """The first step's answer, worked out with no sandbox, and in another way."""
+    """The first step's answer, worked out with no sandbox."""
     cutoff = (date.fromisoformat(scripts.NOW[:10]) - timedelta(scripts.DAYS)).isoformat()
     cents = {
         order["id"]: int(order["total"].replace(".", ""))
