@@ -244,4 +244,5 @@ def _budget(job: Job) -> float:
 
 def _broken(error: Exception | str) -> Failure:
     message = f"Monty's worker process died or failed: {str(error)[:300]}"
-    return Failure(kind="internal", message=message, hint="Run the script again.")
+    hint = "Run the script again, leaving out any writes that it already made."
+    return Failure(kind="internal", message=message, hint=hint)
