@@ -21,21 +21,24 @@ OURS = {
     "one call": f'orders = mcp.orders.search(status="open", fields={FIELDS})' + _SUM,
     "50 pages": 'orders = paginate(mcp.orders.list_orders, status="open", limit=1000)' + _SUM,
 }
-FASTMCP = {
-    "small": "import json\n"
-    'return json.loads(await call_tool("get_order", {"order_id": ID}))["status"]',
-    "one call": "import json\n"
-    f'orders = json.loads(await call_tool("search", {{"status": "open", "fields": {FIELDS}}}))'
-    + _SUM,
-    "50 pages": """import json
+
+_PAGES = """
 orders, ask = [], {"status": "open", "limit": 1000}
 while True:
-    page = json.loads(await call_tool("list_orders", ask))
+    page = parse(await call_tool("list_orders", ask))
     orders += page["orders"]
     if not page["next_cursor"]:
         break
     ask["cursor"] = page["next_cursor"]"""
-    + _SUM,
+_PARSE = """import json
+def parse(reply):
+    return json.loads(reply) if isinstance(reply, str) else reply.get("result", reply)
+"""
+_SEARCH = {"status": "open", "fields": FIELDS}
+FASTMCP = {
+    "small": _PARSE + 'return parse(await call_tool("get_order", {"order_id": ID}))["status"]',
+    "one call": _PARSE + f'orders = parse(await call_tool("search", {_SEARCH}))' + _SUM,
+    "50 pages": _PARSE + _PAGES + _SUM,
 }
 
 
