@@ -63,18 +63,41 @@ async def test_a_direct_tool_needs_a_tool_parser(fenced, model):
         ("```python\na\n```\n```python\nb\n```", "a\n"),
         ("```pycon\n>>> 1\n```", None),
         ("Write ```python\nto begin", None),
+        ("Write ```python\nto begin:\n```python\na\n```", "a\n"),
+        ("1. Run:\n   ```python\n   if a:\n\n       b\n   ```\n2. Read", "if a:\n\n    b\n"),
+        ("Sure: ```python\na\n```", "a\n"),
+        ("```Python\na\n```", "a\n"),
+        ("``` PY\na\n```", "a\n"),
+        ("```python\na\nb```", "a\nb\n"),
+        ("```python\na```\nOutput:\n```\n1\n```", "a\n"),
+        ("```python\na  # one```\n", "a  # one\n"),
+        ("```python\na  # not ```\nb\n```", "a  # not ```\nb\n"),
+        ("```python\ns = '''\n  ```\n'''\nb\n```", "s = '''\n  ```\n'''\nb\n"),
+        ("<think>\n```python\na\n```\n</think>\n```python\nb\n```", "b\n"),
+        ("<think>\n```python\na\n</think>```python\nb\n```", "b\n"),
+        ("<think>\n```python\na\n```\n", None),
+        ("Maybe\n```python\na\n```\nNo.</think>Shall I?", None),
+        ("<think>a</think>So<thinking>\n```python\na\n```\n</thinking>", None),
+        ("```python\nprint('<think>')\n```", "print('<think>')\n"),
     ],
 )
 def test_which_block_is_the_script(text, code):
     block = find_block(text)
     assert (block and block.code) == code
+    assert block is None or block.closed
 
 
-@given(st.lists(st.sampled_from(["`", "``", "p", "y", "py", "thon", "\n", "a", "```python\n"])))
+async def test_code_that_the_model_only_thinks_about_never_runs(fenced, model, shop, stream):
+    model.plan(Reply(text := f"<think>\n```python\n{EMAIL}\n```\nNo, ask.</think>Shall I?"))
+    agent = Agent(fenced, stream=stream)
+    assert (await agent.say("go"), agent.bill["runs"], shop.writes()) == (text, [], [])
+
+
+@given(st.lists(st.sampled_from([*"`pPy \na", "``", "py", "thon", "```python\n", "</think>"])))
 def test_the_gate_passes_a_prefix_and_no_script_however_the_text_is_split(pieces):
     gate, text = Gate(), "".join(pieces)
     passed = "".join(map(gate.feed, pieces))
-    assert passed == text[: gate.passed] and "```py" not in passed
+    assert passed == text[: gate.passed] and "```py" not in passed.lower()
     if block := find_block(text):
         assert block.before.startswith(passed)
 

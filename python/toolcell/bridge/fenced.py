@@ -7,8 +7,13 @@ from msgspec import Struct
 
 from toolcell.bridge.messages import EXECUTE, Message, calls_of, text_of
 
-_MARK = "```py"
-_OPENING = re.compile(r"^(`{3,8})(?:python3?|py)[ \t]*\r?\n", re.MULTILINE)
+_MARK = re.compile(r"``` ?py", re.IGNORECASE)
+_MARK_SO_FAR = re.compile(r"(?:``` ?p?)?\Z", re.IGNORECASE)
+_OPENING = re.compile(r"(?<!`)(`{3,8}) ?(?:python3?|py)[ \t]*\r?\n", re.IGNORECASE)
+_THOUGHT = re.compile(r"<(/?)think(?:ing)?>")
+_AFTER_THOUGHT = re.compile(r"</think(?:ing)?>")
+_NEXT = re.compile(f"{_OPENING.pattern}|<think(?:ing)?>", re.IGNORECASE)
+_LONG_QUOTE = re.compile("\"\"\"|'''")
 
 
 class Block(Struct, frozen=True):
@@ -20,12 +25,48 @@ class Block(Struct, frozen=True):
 
 
 def find_block(text: str) -> Block | None:
-    opening = _OPENING.search(text)
-    if opening is None:
-        return None
-    closing = re.compile(rf"^{opening[1]}[ \t]*\r?$", re.MULTILINE).search(text, opening.end())
-    code = text[opening.end() : closing.start() if closing else None]
-    return Block(text[: opening.start()], code, closing is not None)
+    """Code inside `<think>` tags is a draft, and never the script."""
+    # Some chat templates put the opening tag in the prompt, so the reply has only the closing one.
+    tag = _THOUGHT.search(text)
+    at = tag.end() if tag and tag[1] else 0
+    while found := _NEXT.search(text, at):
+        if not found[1]:
+            if not (end := _AFTER_THOUGHT.search(text, found.end())):
+                return None
+            at = end.end()
+            continue
+        before = text[at : found.start()]
+        in_prose = bool(before.rpartition("\n")[2].strip())
+        at = found.end()
+        # A sentence may end in the name of a fence, and then nothing closes it.
+        if in_prose and ((after := text.find("```", at)) < 0 or _OPENING.match(text, after)):
+            continue
+        lines, closed = _body(text[at:], found[1])
+        return Block(text[: found.start()], _dedent(lines), closed)
+    return None
+
+
+def _body(text: str, fence: str) -> tuple[list[str], bool]:
+    """The lines up to the closing fence, which may end the last of them, and whether it came."""
+    lines = text.rstrip().split("\n")
+    quote = None
+    for number, line in enumerate(lines):
+        for mark in _LONG_QUOTE.findall(line):
+            quote = None if mark == quote else quote or mark
+        if not line.rstrip().endswith(fence):
+            continue
+        code = line.rstrip().rstrip("`")
+        # To end the block in a string or a comment would run a part of the script.
+        is_text = quote or "#" in code
+        if line.rstrip() == fence or not is_text or number == len(lines) - 1:
+            return lines[:number] + ([code] if code.strip() else []), True
+    return lines, False
+
+
+def _dedent(lines: list[str]) -> str:
+    margins = (len(line) - len(line.lstrip(" \t")) for line in lines if line.strip())
+    margin = min(margins, default=0)
+    return "".join(f"{line[margin:]}\n" for line in lines)
 
 
 class Gate:
@@ -40,12 +81,11 @@ class Gate:
         if self._shut:
             return ""
         text = self._held + text
-        end = text.find(_MARK)
-        self._shut = end >= 0
-        if not self._shut:
-            sizes = (size for size in range(len(_MARK), 0, -1) if text.endswith(_MARK[:size]))
-            end = len(text) - next(sizes, 0)
-        end = len(text[:end].rstrip("`"))
+        mark = _MARK.search(text)
+        self._shut = mark is not None
+        mark = mark or _MARK_SO_FAR.search(text)
+        assert mark
+        end = len(text[: mark.start()].rstrip("`"))
         self._held = text[end:]
         self.passed += end
         return text[:end]
