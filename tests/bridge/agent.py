@@ -54,7 +54,7 @@ class Agent:
         self.messages = []
 
     def request(self, **fields):
-        headers = {"Toolcell-Session": self.session}
+        headers = {"Toolcell-Session": self.session} if self.session else {}
         return {**self.fields, "messages": self.messages, "extra_headers": headers, **fields}
 
     async def send(self, **fields):

@@ -111,6 +111,14 @@ async def test_a_direct_call_beside_a_script_waits_for_the_scripts_output(plain,
     assert held.startswith("Not sent") and "ran" in ran and plain.calls == []
 
 
+@pytest.mark.parametrize("arguments", ['{"to":', "[]", '{"to": "x"} and'])
+async def test_a_direct_call_with_broken_arguments_goes_back_to_the_model(plain, model, arguments):
+    model.plan(Reply(calls=[("transfer", arguments)]), Reply(calls=[("transfer", "")]))
+    await plain.say("go")
+    assert "not a JSON object" in outputs(model.requests[1])[0]
+    assert plain.calls == [("transfer", {})]
+
+
 async def test_a_named_tool_stays_direct(agent, model):
     model.plan(Reply(calls=[call("get_user", id="u1")]))
     await agent.say("go", tool_choice=named("get_user"))
@@ -231,6 +239,39 @@ async def test_results_sent_twice_get_the_same_next_calls(plain, model):
     await plain.send()
     assert plain.messages[-1] == lost
     assert await plain.give("c") == "ok"
+
+
+async def test_results_sent_twice_get_the_call_that_a_later_script_made(agent, model):
+    model.plan(Reply(calls=[NAME_OF_USER]), Reply(calls=[script("publish(text='hi')")]))
+    await agent.say("go")
+    await agent.give(USER)
+    lost = agent.messages.pop()
+    await agent.send()
+    assert (agent.messages[-1], len(model.requests)) == (lost, 2)
+    model.plan(Reply("ok"), Reply("ok"))
+    await agent.give("published")
+    assert outputs(model.requests[2]) == ["Ann", "published"]
+
+    del agent.messages[3:]
+    assert await agent.send() == "ok"
+    assert outputs(model.requests[3]) == ["Ann", "published"]
+
+
+async def test_a_call_that_the_user_moved_on_from_is_not_offered_again(plain, model):
+    model.plan(Reply(calls=[NAME_OF_USER]), Reply(calls=[script("publish(text='hi')")]))
+    await plain.say("go")
+    await plain.give(USER)
+    plain.messages.pop()
+    model.plan(Reply("Stopped."))
+    assert await plain.say("No, stop.") == "Stopped."
+    assert "stopped for good at publish" in outputs(model.requests[2])[1]
+
+
+async def test_the_model_sees_a_result_that_its_script_raises(plain, model):
+    model.plan(Reply(calls=[script("float(lookup(key='a'))")]), Reply("ok"))
+    await plain.say("go")
+    await plain.give("no such key")
+    assert "no such key" in outputs(model.requests[1])[0]
 
 
 async def test_a_second_try_shows_the_model_what_the_first_one_wrote(plain, model, shop):

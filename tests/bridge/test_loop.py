@@ -95,6 +95,18 @@ async def test_a_cut_off_script_never_runs(agent, model, shop, ending):
     assert agent.warnings == ["script_not_run"]
 
 
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+async def test_a_reply_that_used_all_its_tokens_is_cut_off(agent, model, shop, field):
+    model.plan(
+        Reply(calls=[script(EMAIL)], tokens=(9, 20)),
+        Reply(calls=[script("6 * 7")], tokens=(9, 19)),
+        Reply("It is", tokens=(9, 20)),
+    )
+    await agent.say("mail", **{field: 20})
+    cut, ran = outputs(model.requests[2])
+    assert "cut off" in cut and (ran, agent.finish, shop.writes()) == ("42", "length", [])
+
+
 async def test_a_cut_off_answer_says_so(agent, model):
     model.plan(Reply("It is", finish="length"))
     assert (await agent.say("go"), agent.finish) == ("It is", "length")

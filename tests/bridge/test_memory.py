@@ -2,6 +2,7 @@
 
 import json
 
+import openai
 import pytest
 
 from tests.bridge.agent import Agent, outputs, roles, token, tool
@@ -50,6 +51,18 @@ async def test_nothing_is_restored_to_another_conversation(client, model, change
         agent.client = client.with_options(api_key=token(**{change: "bare"}))
     assert roles(await next_turn(agent, model)) == ["system", "user", "assistant", "user"]
     assert agent.warnings == ["memory_missing"]
+
+
+@pytest.mark.parametrize("field", ["user", "safety_identifier"])
+async def test_end_users_who_share_a_grant_do_not_share_memory(client, model, field):
+    agent = Agent(client, **{field: "alice"})
+    agent.messages.append({"role": "system", "content": agent.session})
+    agent.session = None
+    await converse(agent, model, "'private'")
+    assert outputs(await next_turn(agent, model)) == ["private"]
+    for other in ("bob", openai.omit):
+        agent.fields[field] = other
+        assert outputs(await next_turn(agent, model)) == []
 
 
 @pytest.mark.parametrize("other_scripts", [["'theirs'"], []], ids=["other-scripts", "no-scripts"])

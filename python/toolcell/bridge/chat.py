@@ -99,6 +99,8 @@ class _Body(Struct):
     stream_options: _StreamOptions | None = None
     n: int | None = None
     modalities: list[Literal["text"]] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
 
 
 class Chat(Struct, frozen=True, kw_only=True):
@@ -113,6 +115,8 @@ class Chat(Struct, frozen=True, kw_only=True):
     parallel: bool
     stream: bool
     include_usage: bool
+    token_limits: tuple[int, ...]
+    end_user: dict[str, Any]
 
 
 class Routes(Struct, frozen=True):
@@ -163,6 +167,8 @@ def parse_chat(fields: Mapping[str, Any]) -> Chat:
         parallel=body.parallel_tool_calls is not False,
         stream=bool(body.stream),
         include_usage=bool(body.stream_options and body.stream_options.include_usage),
+        token_limits=tuple(n for n in (body.max_tokens, body.max_completion_tokens) if n and n > 0),
+        end_user={name: given[name] for name in ("user", "safety_identifier") if given.get(name)},
     )
 
 

@@ -110,6 +110,13 @@ class Completion:
     def calls(self) -> list[ModelCall]:
         return [ModelCall(call.id, call.name, "".join(parts)) for call, parts in self._calls]
 
+    def reached(self, limits: tuple[int, ...]) -> bool:
+        """Whether it used all its tokens. Given two limits, servers differ in which they obey."""
+        if not (self.tokens and limits):
+            return False
+        written = self.tokens.completion_tokens
+        return written in limits or written > max(limits)
+
     @property
     def cut_off(self) -> bool:
         """A tool parser can turn half a script into valid JSON, so only this tells."""

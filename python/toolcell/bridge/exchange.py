@@ -1,8 +1,11 @@
 """One request: model, script, output, model, until there is something to tell the caller."""
 
 import asyncio
+import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 import structlog
 
@@ -20,12 +23,12 @@ from toolcell.bridge.history import (
     tool_results,
 )
 from toolcell.bridge.intent import Intent, read_intent
-from toolcell.bridge.memory import Memory
+from toolcell.bridge.memory import Launch, Memory
 from toolcell.bridge.messages import Message, bound_id, tool_call
 from toolcell.bridge.model import ModelServer
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.prompt import model_request, tool_choice
-from toolcell.bridge.runs import Caller, Runs, awaits_approval
+from toolcell.bridge.runs import Caller, Runs, awaits_approval, writes_sent
 from toolcell.bridge.stage import Paused, Stage
 from toolcell.bridge.steps import Accounting, Answer, ScriptStarted, Step
 from toolcell.bridge.transcript import Transcript
@@ -64,10 +67,12 @@ class Exchange:
         self._runs = Runs(cell, caller, self._bill)
         self._stage = Stage(self._bill, emit)
         self._transcript = Transcript(emit)
-        scope = digest(caller.grant.tenant, caller.grant.subject, caller.policy, caller.session)
+        grant = caller.grant
+        scope = digest(grant.tenant, grant.subject, caller.policy, caller.session, chat.end_user)
         self._memory = Memory(cell.store, scope, options.memory_ttl)
         self._keys = prefix_keys(scope, chat.messages)
         self._request = self._keys[-1]
+        self._retry_window = options.timeout + _RETRY_WINDOW
         self._may_write = False
         self._routes = route_tools(chat, cell.policies[caller.policy], fenced=options.fenced_code)
 
@@ -132,10 +137,13 @@ class Exchange:
         history = restore(chat.messages, self._keys, kept, {spec.name for spec in routes.script})
         self._history = history.messages
         self._bill.warnings += history.warnings
+        self._heard = digest(prefix_keys("", history.interjected))
         if given:
             await self._resume(given, history.interjected)
-        elif self._retried:
-            await self._refuse_repeat()
+        else:
+            if self._retried:
+                await self._refuse_repeat()
+            await self._recover(history.unanswered, history.waiting)
         await self._run_queue()
         for id in history.waiting:
             if id not in self._stage.kept.reported:
@@ -161,19 +169,47 @@ class Exchange:
         if used:
             return
         # These ids belong to one conversation, so what an earlier try wrote is this one's doing.
-        if writers := await self._runs.writers(await self._memory.launches(self._request)):
+        launches = await self._memory.launches([self._request])
+        others = [run for run in await self._runs.with_effects(launches) if run.id != given.run]
+        if others:
             self._stage.skip_queue("Not run: this request was sent twice; see what follows.")
-            for writer in writers:
-                self._stage.stand_in(writer.request.code or "")
-                self._stage.settle(writer.result)
+        for other in others:
+            self._stage.note_writes(other.result)
+            # A caller that has said more since has dropped the calls that it was given.
+            if other is others[-1] and launches[-1].heard == self._heard:
+                self._stage.stand_in(other.request.code or "")
+                self._stage.settle(other.result)
+            else:
+                self._stage.recount(other)
 
     async def _refuse_repeat(self) -> None:
-        for record in await self._runs.writers(await self._memory.launches(self._request)):
-            self._stage.note_writes(record.result)
-            self._stage.kept.waiting += [record.id] if awaits_approval(record.result) else []
-            self._bill.runs.append(record.id)
+        since = datetime.now(UTC) - timedelta(seconds=self._retry_window)
+        launches = [one for one in await self._memory.launches([self._request]) if one.at > since]
+        for record in await self._runs.with_effects(launches):
+            if writes_sent(record.result) or awaits_approval(record.result):
+                self._stage.note_writes(record.result)
+                self._stage.kept.waiting += [record.id] if awaits_approval(record.result) else []
+                self._bill.runs.append(record.id)
         if self._bill.runs:
             raise ChatError(424, "This is a retry, and the first try has had effects")
+
+    async def _recover(self, unanswered: list[str], followed: list[str]) -> None:
+        """Tell the model what was done for messages whose answer the caller does not have."""
+        records = await self._runs.with_effects(await self._memory.launches(unanswered))
+        records = [record for record in records if record.id not in followed]
+        if self._caller.session or self._chat.end_user:
+            for record in records:
+                self._stage.recount(record)
+        elif records:
+            self._stage.hint_at(records)
+            text = "A turn with no answer had effects. With no session, only its tools are named."
+            self._bill.warn("memory_ambiguous", text)
+
+    async def _note_launch(
+        self, *, seed: int | None = None, run: str | None = None, pause: str | None = None
+    ) -> None:
+        launch = Launch(at=datetime.now(UTC), heard=self._heard, seed=seed, run=run, pause=pause)
+        await self._memory.note_launch(self._request, launch, self._retry_window)
 
     async def _run_queue(self) -> None:
         stage = self._stage
@@ -188,8 +224,8 @@ class Exchange:
     async def _run_script(self, queued: Queued) -> None:
         seed = None
         if self._may_write:
-            ttl = self._options.timeout + _RETRY_WINDOW
-            seed = (await self._memory.note_launch(self._request, ttl)).seed
+            seed = secrets.randbits(53)
+            await self._note_launch(seed=seed)
         self._emit(ScriptStarted(queued.code))
         try:
             result = await self._runs.start(queued.code, self._routes.script, seed)
@@ -247,7 +283,8 @@ class Exchange:
         fenced = self._options.fenced_code and chat.choice != "none"
         self._transcript.new_turn(fenced=fenced, hidden=bool(chat.format) and choice != "none")
         completion = await self._model.complete(body, self._bill, self._transcript.show)
-        return read_intent(completion, direct if choice != "none" else (), fenced=fenced)
+        callable_now = direct if choice != "none" else ()
+        return read_intent(completion, callable_now, fenced=fenced, token_limits=chat.token_limits)
 
     async def _conclude(self, intent: Intent) -> Answer:
         kept = self._stage.kept
@@ -262,12 +299,16 @@ class Exchange:
         if "tool_calls" in message:
             message["content"] = message["content"] or None
         # Kept even when no script ran, or a like conversation's scripts would pass for its own.
-        await self._keep(extend_key(self._keys[-1], message))
+        with self._unless_store_is_down():
+            await self._memory.keep_answer(extend_key(self._keys[-1], message), kept)
         return Answer(message, intent.finish_reason, self._bill)
 
     async def _hand_over(self, paused: Paused) -> Answer:
         calls = paused.calls if self._chat.parallel else paused.calls[:1]
-        await self._keep(self._memory.pause_key(paused.run, (call.call_id for call in calls)))
+        key = self._memory.pause_key(paused.run, (call.call_id for call in calls))
+        with self._unless_store_is_down():
+            await self._memory.keep_answer(key, self._stage.kept)
+            await self._note_launch(run=paused.run, pause=key)
         message = {
             "role": "assistant",
             "content": self._transcript.content or None,
@@ -278,9 +319,10 @@ class Exchange:
         }
         return Answer(message, "tool_calls", self._bill)
 
-    async def _keep(self, key: str) -> None:
+    @contextmanager
+    def _unless_store_is_down(self) -> Iterator[None]:
         try:
-            await self._memory.keep_answer(key, self._stage.kept)
+            yield
         except StoreError as error:
             log.warning("bridge_store_failed", error=str(error))
             self._bill.warn("memory_not_saved", "The store is unavailable: later turns lack this.")

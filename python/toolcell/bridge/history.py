@@ -59,6 +59,8 @@ class History(Struct, kw_only=True):
     warnings: list[Notice] = []
     interjected: list[Message] = []
     """What the caller added since the current answer's first pause."""
+    unanswered: list[str] = []
+    """The keys of earlier requests that may have been sent since the last known answer."""
 
 
 def digest(*parts: object) -> str:
@@ -149,6 +151,11 @@ def restore(
     waiting: dict[str, None] = {}
     missing = ambiguous = foreign = 0
     for message, key in zip(messages, keys, strict=True):
+        if kept.get(key):
+            history.unanswered = []
+        # Every conversation of an agent starts with the same system message.
+        elif key != keys[-1] and (key != keys[0] or message["role"] == "user"):
+            history.unanswered.append(key)
         if not is_answer(message):
             is_paused = paused or bound_calls(message) or is_bound_result(message)
             (paused if is_paused else history.messages).append(message)

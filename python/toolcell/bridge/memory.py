@@ -1,8 +1,7 @@
 """What the bridge keeps between requests, in the store that all replicas share."""
 
-import secrets
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 
 import msgspec
 from msgspec import Struct
@@ -11,15 +10,21 @@ from toolcell.bridge.history import Backstage, digest
 from toolcell.store import Store
 
 
-class Launch(Struct, frozen=True):
-    """A script that a request was about to run. Its seed finds the run, whose id came later."""
+class Launch(Struct, frozen=True, kw_only=True):
+    """A script that a request was about to run, or a run whose calls it gave to the caller."""
 
     at: datetime
-    seed: int
+    heard: str = ""
+    """Stands for what the caller had added to the conversation since the answer's first pause."""
+    seed: int | None = None
+    """Finds a run that was about to start, since its id came later."""
+    run: str | None = None
+    pause: str | None = None
+    """The key of the request that answers the calls."""
 
 
 class Memory:
-    """One caller's memory: `scope` stands for the tenant, subject, policy and session."""
+    """One caller's memory: `scope` stands for the tenant, subject, policy, session and user."""
 
     def __init__(self, store: Store, scope: str, ttl: float) -> None:
         self._store = store
@@ -42,15 +47,20 @@ class Memory:
     async def paused(self, key: str) -> Backstage | None:
         # A pause is kept twice only when a retry offered the same calls of the same run again.
         found = (await self.answers([key])).get(key, [])
-        return max(found, key=lambda backstage: len(backstage.messages), default=None)
+        return max(found, key=lambda kept: (len(kept.messages), len(kept.queue)), default=None)
 
-    async def note_launch(self, request: str, ttl: float) -> Launch:
-        launch = Launch(datetime.now(UTC), secrets.randbits(53))
-        await self._store.remember(digest(request, "launch"), msgspec.json.encode(launch), ttl)
-        return launch
+    async def note_launch(self, request: str, launch: Launch, min_ttl: float) -> None:
+        value, ttl = msgspec.json.encode(launch), max(min_ttl, self._ttl)
+        await self._store.remember(digest(request, "launch"), value, ttl)
 
-    async def launches(self, request: str) -> list[Launch]:
-        key = digest(request, "launch")
-        values = (await self._store.recall([key])).get(key, [])
-        found = [msgspec.json.decode(value, type=Launch) for value in values]
+    async def launches(self, requests: Iterable[str]) -> list[Launch]:
+        """Those of these requests, and of the requests that resumed their runs, oldest first."""
+        found: set[Launch] = set()
+        seen: set[str] = set()
+        while fresh := set(requests) - seen:
+            seen |= fresh
+            stored = await self._store.recall([digest(request, "launch") for request in fresh])
+            for values in stored.values():
+                found.update(msgspec.json.decode(value, type=Launch) for value in values)
+            requests = [launch.pause for launch in found if launch.pause]
         return sorted(found, key=lambda launch: launch.at)

@@ -1,7 +1,8 @@
 """The runs of one request: starting them, resuming them, and finding those of an earlier try."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from datetime import timedelta
 
 from msgspec import Struct
@@ -105,20 +106,27 @@ class Runs:
                 self._charge(result, record.result.usage)
                 return result, True
 
-    async def writers(self, launches: Sequence[Launch]) -> list[Record]:
-        """The runs among `launches` that sent a write, or that an approver may yet let write."""
-        found = []
+    async def with_effects(self, launches: Sequence[Launch]) -> list[Record]:
+        """The runs that wrote, that an approver may yet let write, or that the caller served."""
+        found: dict[str, Record] = {}
         for launch in launches:
-            async for id in self._started_near(launch):
+            if record := await self._launched(launch):
+                record = await self.at_rest(record.id)
+                if launch.run or writes_sent(record.result) or awaits_approval(record.result):
+                    found[record.id] = record
+        return list(found.values())
+
+    async def _launched(self, launch: Launch) -> Record | None:
+        if launch.run:
+            return await self.find(launch.run)
+        async with aclosing(self._started_near(launch)) as ids:
+            async for id in ids:
                 record = await self.find(id)
                 if record and record.request.seed == launch.seed:
-                    record = await self.at_rest(id)
-                    if writes_sent(record.result) or awaits_approval(record.result):
-                        found.append(record)
-                    break
-        return found
+                    return record
+        return None
 
-    async def _started_near(self, launch: Launch) -> AsyncIterator[str]:
+    async def _started_near(self, launch: Launch) -> AsyncGenerator[str]:
         cursor = None
         while True:
             nearby = Filter(

@@ -1,15 +1,19 @@
 """How runs' results enter the model's side of a conversation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
 
 from toolcell.bridge.history import Backstage, Queued
 from toolcell.bridge.messages import new_call_id, script_message, tool_message
-from toolcell.bridge.runs import client_calls, writes_sent
+from toolcell.bridge.runs import awaits_approval, client_calls, writes_sent
 from toolcell.bridge.steps import Accounting, RunResult, Step, Waiting
 from toolcell.contract import Pending, Result
+from toolcell.record import Record
 from toolcell.service import render
 
 _SKIPPED = "Not run: an earlier script of this reply did not finish."
+_EARLIER = "This script ran for an earlier message, and the user got no answer. Do not repeat it."
 
 
 class Paused(Exception):
@@ -61,6 +65,32 @@ class Stage:
             self.kept.waiting.append(result.id)
         if result.status != "ok":
             self.skip_queue()
+
+    def recount(self, record: Record) -> None:
+        """Show the model a run of a turn that got no answer. Its calls are not offered again."""
+        result = record.result
+        self.stand_in(record.request.code or "")
+        self._note_approvals(result)
+        if awaits_approval(result):
+            self.kept.waiting.append(result.id)
+        elif calls := client_calls(result):
+            names = ", ".join(dict.fromkeys(call.tool for call in calls))
+            ending = f"It stopped for good at {names}: no result came, so the outcome is unknown."
+            self.reply(f"{_EARLIER}\n{render(replace(result, status='error'))}\n{ending}")
+            return
+        self.reply(f"{_EARLIER}\n{render(result)}")
+
+    def hint_at(self, records: Sequence[Record]) -> None:
+        """As `recount`, for runs that may be another person's: only their tools are named."""
+        names = {name for record in records for name in writes_sent(record.result)}
+        for result in (record.result for record in records):
+            names |= {f"{call.server}.{call.tool}" for call in result.pending}
+            names |= {f"client.{call.tool}" for call in result.calls if call.server == "client"}
+        self.stand_in("# not shown")
+        self.reply(
+            "An earlier message got no answer. Its scripts may have called, or asked approval for: "
+            f"{', '.join(sorted(names))}. Check before you repeat any of these."
+        )
 
     def follow_up(self, id: str, result: Result | None) -> None:
         """Bring the model the outcome of a run that waited for approval. Raises Paused."""
