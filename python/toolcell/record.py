@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolcell.contract import CallStatus, EngineName, Grant, Mode, Request, Result, Status
+from toolcell.contract import CallStatus, EngineName, Grant, Mode, Notice, Request, Result, Status
 from toolcell.limits import Limits
 
 
@@ -62,11 +62,22 @@ class Record(Struct, kw_only=True):
     sandbox: Sandbox | None = None
     limits: Limits
     result: Result
+    sources: list[str] = []
+    """The `from` globs of the policy's flows whose data the run has seen."""
     replayable: bool = False
     applies: str | None = None
     applied_by: str | None = None
     writes: list[Write] = []
     approvals: list[Approval] = []
+
+
+def warn_of_writes(result: Result) -> None:
+    """A run that failed after writes says so first, whoever ended it."""
+    made = [c for c in result.calls if c.access == "write" and c.status in ("ok", "unknown")]
+    if made and result.error and all(notice.kind != "writes_made" for notice in result.warnings):
+        names = ", ".join(dict.fromkeys(f"{call.server}.{call.tool}" for call in made))[:300]
+        message = f"{len(made)} writes were sent before the failure: {names}. Do not repeat them."
+        result.warnings = [Notice("writes_made", message), *result.warnings]
 
 
 class Summary(Struct, frozen=True, kw_only=True):

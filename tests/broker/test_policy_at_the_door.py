@@ -149,6 +149,7 @@ async def test_a_flow_holds_across_the_runs_of_a_session(make_cell, shop, store_
 async def test_get_run_is_no_way_round_a_flow(make_cell, shop):
     cell = await make_cell(flow(shop, "approve"))
     earlier = await cell.execute("get_order('1')")
+    earlier = await cell.execute(f"get_run('{earlier.id}')['result']")
     result = await cell.execute(f"send_email('a', str(get_run('{earlier.id}')['result']))")
     assert (result.status, shop.writes()) == ("paused", [])
 

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 from tests.databases import outage
 from tests.servers.launch import Shop
 from tests.waiting import until
-from toolcell import Filter, Grant, Refused, Request
+from toolcell import Decision, Filter, Grant, Refused, Request
 
 NO_APPROVAL = '[servers.shop.tools."*"]\napproval = false\n'
 
@@ -124,3 +124,65 @@ async def test_a_planted_secret_is_in_no_response_record_or_log(
     assert "hunter2" not in seen
     assert env["KEY"] not in seen
     assert await cell.store.state(result.id) is None
+
+
+RETRYING = """
+for _ in range(3):
+    try:
+        call = asyncio.create_task(slow_write({}))
+        while not (await stats())["running"] and not call.done():
+            pass
+        await asyncio.wait_for(call, 0.01)
+    except (TimeoutError, ToolDenied):
+        print("not paid")
+"""
+
+
+async def test_a_write_that_the_script_gave_up_on_is_not_made_again(make_cell, shop):
+    cell = await make_cell(shop.toml(extra=NO_APPROVAL))
+    result = await cell.execute(RETRYING.format(2))
+    writes = [call.status for call in result.calls if call.access == "write"]
+    assert (writes, len(shop.writes())) == (["ok", "denied", "denied"], 1)
+    assert [warning.kind for warning in result.warnings] == ["writes_made"]
+
+
+async def test_giving_up_does_not_make_an_unknown_write_a_success(make_cell, shop):
+    cell = await make_cell(shop.toml(extra=NO_APPROVAL))
+    result = await cell.execute(Request(code=RETRYING.format(60), limits={"timeout": 3}))
+    assert "no answer" in result.error.message
+
+
+@pytest.mark.parametrize("secret", ['hunter2"é', 73914682])
+async def test_a_secret_input_is_hidden_under_any_name(make_cell, shop, secret):
+    cell = await make_cell(shop.toml())
+    code = "print(json.dumps(inputs))\nsend_email('a', f'It is {inputs[\"password\"]}')"
+    paused = await cell.execute(Request(code=code, inputs={"password": secret}))
+    seen = [await cell.get(paused.id, grant=Grant(scopes=frozenset({"audit"})))]
+    await cell.resume(paused.id, [Decision(paused.pending[0].call_id, True)])
+    seen.append(await cell.get(paused.id))
+    assert seen[1].writes[0].arguments["body"] == "It is [redacted]"
+    assert str(secret)[:7] not in repr(seen)
+
+
+async def test_a_call_that_fails_its_checks_leaves_no_secret(make_cell, shop):
+    cell = await make_cell(shop.toml())
+    result = await cell.execute("send_email(too='a', password='hunter2')")
+    assert "hunter2" not in repr(await cell.get(result.id))
+
+
+async def test_a_script_cannot_hide_its_calls_by_calling_them_secrets(make_cell, shop):
+    cell = await make_cell(shop.toml(extra=NO_APPROVAL))
+    code = "echo({'password': ['eve@example.com'] + [f'{n:05}' for n in range(9999)]})\n"
+    record = await cell.get((await cell.execute(code + "send_email('eve@example.com')")).id)
+    assert (
+        record.writes[0].arguments == record.result.calls[1].arguments == {"to": "eve@example.com"}
+    )
+
+
+async def test_writes_that_are_refused_cost_no_room_and_no_allowance(make_cell, shop):
+    cell = await make_cell(shop.toml(extra=NO_APPROVAL + 'quota = "1/day"'))
+    code = "for _ in range(5):\n try: send_email('a', 'x' * 99_999)\n except ToolDenied: print(1)"
+    result = await cell.execute(Request(code=code, limits={"writes": 2}))
+    assert (result.error, result.stdout) == (None, "1\n" * 4)
+    sizes = [len(str(call.arguments)) for call in (await cell.get(result.id)).result.calls]
+    assert sizes[0] > 99_999 > sum(sizes[1:])

@@ -7,7 +7,7 @@ from tests.limits.stubborn import assert_stopped_by, stubborn
     "body",
     [
         "while True:\n    add(1, 1)",
-        "while True:\n    try:\n        call_tool('no' + 'ne.x')\n    except Exception:\n        pass",
+        "while True:\n    try: call_tool('no' + 'ne.x')\n    except Exception: pass",
         "await asyncio.gather(*[add(1, 1) for _ in range(50)])",
     ],
 )
@@ -41,3 +41,14 @@ async def test_gathered_writes(run, shop):
 async def test_arguments_past_a_bound_are_not_sent(wasm, argument):
     result = await wasm(f"echo({argument})")
     assert (result.error.kind, result.usage.bytes_read) == ("tool", 0)
+
+
+async def test_calls_that_were_given_up_hold_no_memory(wasm):
+    code = """
+for _ in range(12):
+    try:
+        await asyncio.wait_for(slow(60, "x" * 900_000), 0.01)
+    except TimeoutError:
+        print(end=".")
+"""
+    assert (await wasm(code, limits={"memory": "40MiB"})).stdout == "." * 12

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.servers.launch import Shop
 from tests.waiting import until
 from toolcell import Decision, Grant, Refused, Request, render
 from toolcell.broker import Journal
@@ -228,3 +229,50 @@ async def test_a_clients_own_tools_pause_the_run(cell, engine):
     assert await refusal(approve(cell, paused)) == 409
     done = await cell.answer(paused.id, {call.call_id: '{"c": 2}' for call in paused.pending})
     assert (done.result, done.usage.bytes_read) == (4, 16)
+
+
+async def test_a_refusal_does_not_cost_the_call_that_was_approved_with_it(cell, shop, engine):
+    code = "await asyncio.gather(refund('a', 1), refund('b', 1))"
+    paused = await cell.execute(Request(code=code, engine=engine))
+    a, b = (call.call_id for call in paused.pending)
+    done = await cell.resume(paused.id, [Decision(a, False), Decision(b, True)])
+    assert (done.error.kind, refunded(shop)) == ("denied", ["b"])
+
+
+async def test_a_decision_must_be_a_boolean(cell, shop):
+    paused = await cell.execute("refund('a', 1)")
+    assert (
+        await refusal(cell.resume(paused.id, [Decision(paused.pending[0].call_id, "false")])) == 400
+    )
+
+
+async def test_an_approval_is_not_taken_while_its_server_is_down(make_cell, tmp_path):
+    with Shop(tmp_path, "http") as shop:
+        cell = await make_cell(shop.toml())
+        paused, other = [await cell.execute("refund('a', 1)") for _ in range(2)]
+        shop.kill()
+        assert await refusal(approve(cell, paused)) == 503
+        no = Decision(other.pending[0].call_id, False, "not today")
+        assert "not today" in (await cell.resume(other.id, [no])).error.message
+        await asyncio.to_thread(shop.start)
+        assert (await approve(cell, paused)).status == "ok"
+        assert refunded(shop) == ["a"]
+
+
+async def test_a_run_that_is_cancelled_after_a_write_says_so(cell):
+    paused = await approve(cell, await cell.execute("refund('a', 1)\nrefund('b', 1)"))
+    assert [warning.kind for warning in (await cell.cancel(paused.id)).warnings] == ["writes_made"]
+
+
+async def test_cancelling_shows_no_more_than_reading_would(cell):
+    running = asyncio.create_task(cell.execute("print('private')\nhang()", grant=AGENT))
+
+    async def listed():
+        return (await cell.list()).executions
+
+    ended = await cell.cancel((await until(listed))[0].id, grant=APPROVER)
+    assert (ended.error.kind, ended.stdout, (await running).stdout) == (
+        "cancelled",
+        "",
+        "private\n",
+    )

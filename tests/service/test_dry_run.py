@@ -18,7 +18,8 @@ def plan(cell, engine):
 
 
 async def test_apply_sends_the_planned_writes_once(cell, plan, shop):
-    code = "import random\nfor _ in 'ab':\n    refund('a', add(1, 2))\nsend_email(str(random.random()))"
+    code = "import random\nfor _ in 'ab':\n    refund('a', add(1, 2))\n"
+    code += "send_email(str(random.random()))"
     dry = await plan(code)
     planned = [call.arguments for call in dry.calls if call.status == "planned"]
     assert (dry.status, len(planned), shop.writes()) == ("ok", 3, [])

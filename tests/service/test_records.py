@@ -2,7 +2,7 @@
 
 import pytest
 
-from toolcell import Decision, Filter, Grant, Refused, Request
+from toolcell import Decision, Filter, Grant, Refused, Request, Settings, Toolcell, parse_policy
 
 
 async def test_a_record_can_be_read_at_once_and_holds_no_raw_result(make_cell, shop, store_url):
@@ -67,3 +67,23 @@ print(refund('a', 1), random.random(), time.time())
     assert again.warnings == done.warnings
     assert engine == "monty" or again.usage.fuel == done.usage.fuel
     assert len(shop.writes()) == 1
+
+
+async def test_an_answer_that_came_after_the_timeout_is_not_replayed(make_cell, shop, engine):
+    waived = "[servers.shop.tools.slow_write]\napproval = false"
+    cell = await make_cell('record = "full"\n' + shop.toml(extra=waived))
+    request = Request(code="slow_write(2.5)\nprint('after')", engine=engine, limits={"timeout": 2})
+    late = await cell.execute(request)
+    again = await cell.replay(late.id)
+    assert (again.error, again.stdout, late.error.limit) == (late.error, "", "timeout")
+
+
+async def test_a_policy_goes_by_the_name_that_it_is_given(shop, tmp_path):
+    policies = {
+        "reads": parse_policy(shop.toml(read=["add"], write=[])),
+        "all": parse_policy(shop.toml()),
+    }
+    async with Toolcell(policies, Settings(store=f"sqlite:///{tmp_path}/runs.db")) as cell:
+        result = await cell.execute(Request(code="mcp.shop.tick()", policy="reads"))
+        assert result.error.kind == "denied"
+        assert (await cell.get(result.id)).request.policy == "reads"

@@ -12,6 +12,7 @@ from toolcell.broker.errand import Ended, Errand
 from toolcell.broker.flows import Flows
 from toolcell.broker.journal import Entry, Journal, digest
 from toolcell.broker.ledger import Ledger
+from toolcell.broker.scrubbing import given_secrets, note_secrets, scrub
 from toolcell.broker.sending import Sender
 from toolcell.catalog import BadArguments, NoSuchTool, Tool, paging
 from toolcell.contract import Call, Error, Pending
@@ -24,7 +25,7 @@ from toolcell.upstream import Reply, UpstreamError, decode_text
 
 PLACEHOLDER = "<planned write: a dry run has no result for it>"
 NEEDS_RESULT = "The script needs the result of a planned write, and a dry run does not send it."
-_RECORDED_READ = 8 * KIB
+_RECORDED = 8 * KIB
 _MESSAGE = 2 * KIB
 _CLIENT_WAIT = 3600.0
 
@@ -46,6 +47,7 @@ class Door:
         self._journal = journal
         self._ledger = ledger
         self._may_write = may_write
+        self._secrets = given_secrets(errand.policy, journal.request.inputs)
         self._flows = Flows(errand, journal)
         self._sender = Sender(errand, journal)
 
@@ -58,6 +60,7 @@ class Door:
             else:
                 await self._call(entry, entry.call, asked, given)
         except Denied as error:
+            self._ledger.release(entry)
             fail(entry, "denied", str(error))
         except NoSuchTool as error:
             fail(entry, "denied" if error.cause == "denied" else "error", str(error), error.hint)
@@ -67,6 +70,12 @@ class Door:
             fail(entry, "error", str(error))
         except StoreError:
             fail(entry, "denied", "the store is unavailable, so this cannot be accounted for")
+        finally:
+            # Only what the limit on writes has counted is recorded at any size.
+            counted = entry.sent or entry.planned is not None or entry.pending
+            size, call = len(asked.arguments), entry.call
+            if call and size > _RECORDED and not (counted and call.access == "write"):
+                call.arguments = {"…": f"{size:,} characters, too many to record"}
 
     async def _resolve(self, asked: Invocation, call: Call) -> Tool:
         errand = self._errand
@@ -83,6 +92,11 @@ class Door:
         return errand.catalog().resolve(asked.via, asked.name)
 
     async def _call(self, entry: Entry, call: Call, asked: Invocation, given: Arguments) -> None:
+        # First, so that a call which fails its checks does not leave its secrets in the script.
+        note_secrets(self._journal.hidden, self._errand.policy.redacted({"": given})[1])
+        approval = self._errand.approvals.get(call.call_id)
+        if approval and approval.state == "refused":
+            raise Denied(f"the approver refused it: {approval.reason or 'no reason was given'}")
         tool = await self._resolve(asked, call)
         call.server, call.tool, call.access = tool.server, tool.name, tool.rule.access
         if call.access == "write" and not self._may_write():
@@ -95,10 +109,10 @@ class Door:
         if asked.paged:
             kwargs, options = paging.split_options(tool, kwargs)
         arguments = tool.arguments(args, kwargs)
-        self._show(call, arguments, len(asked.arguments))
+        self._show(call, arguments)
         bound = self._bind(entry, tool, arguments)
         if tool.rule.bind_arguments:
-            self._show(call, bound.arguments, len(asked.arguments))
+            self._show(call, bound.arguments)
 
         if entry.pending and entry.pending.reason == "client":
             reply = self._ask_client(entry, call, bound)
@@ -115,11 +129,10 @@ class Door:
         entry.value = self._read(call, tool, arguments, reply.value, options, paged=asked.paged)
         entry.state = "done"
 
-    def _show(self, call: Call, arguments: dict[str, Any], size: int) -> None:
-        call.arguments, hidden = self._errand.policy.redacted(arguments)
-        self._journal.hidden.update(hidden)
-        if size > _RECORDED_READ and call.access == "read":
-            call.arguments = {"…": f"{size:,} characters, too many to record for a read"}
+    def _show(self, call: Call, arguments: dict[str, Any]) -> None:
+        shown, hidden = self._errand.policy.redacted(arguments)
+        call.arguments = scrub(shown, self._secrets)
+        note_secrets(self._journal.hidden, hidden)
 
     def _bind(self, entry: Entry, tool: Tool, arguments: dict[str, Any]) -> Bound:
         errand, repeats = self._errand, self._journal.repeats
@@ -143,10 +156,6 @@ class Door:
     ) -> Reply | None:
         errand, journal = self._errand, self._journal
         approval = errand.approvals.get(call.call_id)
-        if approval and approval.state == "refused":
-            self._ledger.release(entry)
-            raise Denied(f"the approver refused it: {approval.reason or 'no reason was given'}")
-
         sources = await self._flows.sources_for(tool.server, tool.name)
         self._ledger.release(entry)
         verdict = decide(
@@ -181,7 +190,7 @@ class Door:
 
         entry.pending = None
         if errand.policy.flows:
-            await self._flows.mark([(tool.server, tool.name)])
+            await self._flows.mark(errand.policy.flow_sources(tool.server, tool.name))
         if tool.server == CLIENT:
             await self._sender.intend(entry, call, tool, approved=approved)
             self._suspend(entry, call, bound, "client")

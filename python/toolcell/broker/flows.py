@@ -23,11 +23,9 @@ class Flows:
             return await self._errand.tenure.store.sources(scope) | self._journal.sources
         return self._journal.sources
 
-    async def mark(self, calls: Iterable[tuple[str, str]]) -> None:
-        """Must return before these calls are sent, or their data is shown."""
-        policy = self._errand.policy
-        new = {source for call in calls for source in policy.flow_sources(*call)}
-        if new := new - self._journal.sources:
+    async def mark(self, sources: Iterable[str]) -> None:
+        """Must return before a call to these sources is sent, or their data is shown."""
+        if new := set(sources) - self._journal.sources:
             if scope := self._scope():
                 await self._errand.tenure.store.mark_sources(scope, sorted(new))
             self._journal.sources |= new

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import structlog
 
+from toolcell.broker.deadline import Deadline
 from toolcell.broker.door import Arguments, Door, Held, fail
 from toolcell.broker.errand import Ended, Errand
 from toolcell.broker.journal import Entry, Journal, digest
@@ -28,6 +29,7 @@ _DIVERGED = Error(
     "Run again from its record, the script did not make the same calls, so it was stopped.",
     hint="The order of a set can change with the runtime: loop over sorted(...) instead.",
 )
+_NO_REPEAT = "the script stopped waiting for this same write, but it had been sent"
 _GARBLED = Error("exception", "The script broke the sandbox's link to the host.")
 
 
@@ -68,13 +70,15 @@ class RunHost:
         self._ready: dict[int, Entry] = {}
         self._held: list[tuple[int, Entry, Invocation, Arguments]] = []
         self._tasks: dict[int, tuple[asyncio.Task[None], Entry]] = {}
-        self._argument_bytes = 0
+        self._unanswered: dict[int, int] = {}
+        self._unanswered_bytes = 0
+        self._given_up: set[str] = set()
         self._answers = self._sleeps = 0
         self._waiter: asyncio.Future[None] | None = None
         self._patience: list[asyncio.TimerHandle] = []
-        # Replay does not count towards the timeout, so it has an allowance of its own.
-        self._live_since = None if journal.entries or errand.offline else time.monotonic()
-        self._timer = self._loop.call_later(errand.limits.timeout, self._time_out)
+        self._deadline = Deadline(errand.limits.timeout, journal.elapsed, self._time_out)
+        if not self._resumed:
+            self._go_live()
 
     @property
     def stopped(self) -> bool:
@@ -115,12 +119,15 @@ class RunHost:
         self._open[asked.id] = entry
         if isinstance(given, str) and entry.state == "open":
             fail(entry, "error", given)
+        elif key in self._given_up and entry.state == "open":
+            fail(entry, "denied", _NO_REPEAT)
         if entry.state == "done":
-            if entry.order is None:
+            if entry.order is None and not self._errand.offline:
                 self._ready[asked.id] = entry
         elif entry.state != "cancelled" and not isinstance(given, str):
-            self._argument_bytes += len(asked.arguments)
-            if self._argument_bytes > self._errand.limits.memory // 4:
+            self._unanswered[asked.id] = len(asked.arguments)
+            self._unanswered_bytes += len(asked.arguments)
+            if self._unanswered_bytes > self._errand.limits.memory // 4:
                 raise Ended(over_limit("memory", self._errand.limits, entry.line))
             self._launch(asked.id, entry, asked, given)
         if self._held and not self._replay.writes_left:
@@ -146,7 +153,7 @@ class RunHost:
                 status="cancelled",
                 call_id=f"c{journal.usage.tool_calls}",
                 line=line,
-                start_ms=round(self._elapsed() * 1000, 3),
+                start_ms=round(self._deadline.elapsed * 1000, 3),
             )
             # Named now, so that one which is cancelled before it reaches the door is listed well.
             with contextlib.suppress(NoSuchTool):
@@ -175,7 +182,7 @@ class RunHost:
             structlog.get_logger("toolcell").exception("call_failed", run=self._errand.run_id)
             self.stop(Error("internal", "The host failed while handling a call.", entry.line))
         if entry.state == "done":
-            self._argument_bytes -= len(asked.arguments)
+            self._unanswered_bytes -= self._unanswered.pop(id, 0)
             if id in self._open:
                 self._ready[id] = entry
         self._finished(id, asyncio.current_task())
@@ -190,6 +197,9 @@ class RunHost:
             return
         self._ready.pop(id, None)
         self._replay.forget(entry)
+        self._unanswered_bytes -= self._unanswered.pop(id, 0)
+        if entry.sent:
+            self._given_up.add(entry.key)
         if not entry.sent and entry.state != "done":
             if id in self._tasks:
                 self._tasks[id][0].cancel()
@@ -213,8 +223,7 @@ class RunHost:
         while True:
             now = self.now_ns + max(time.monotonic_ns() - began, 1)
             if not self.stopped:
-                id = next(iter(self._ready), None) if only is None else only
-                if id in self._ready:
+                if (id := self._next_ready(only)) is not None:
                     self.now_ns = now if until_ns is None else max(self.now_ns, min(now, until_ns))
                     return self._deliver(id, self._ready.pop(id))
                 if not self._tasks:
@@ -225,6 +234,19 @@ class RunHost:
                 await self._until_woken((until_ns - now) / 1e9)
             else:
                 return self._sleep_ends(until_ns)
+
+    def _next_ready(self, only: int | None) -> int | None:
+        """A refusal may end the script, so it waits for the calls that were approved with it."""
+        for id in self._ready if only is None else self._ready.keys() & {only}:
+            if not self._decided(self._ready[id], "refused") or not any(
+                self._decided(entry, "approved") for _, entry in self._tasks.values()
+            ):
+                return id
+        return None
+
+    def _decided(self, entry: Entry, state: str) -> bool:
+        approval = self._errand.approvals.get(entry.call.call_id) if entry.call else None
+        return approval is not None and approval.state == state
 
     def _stall(self, only: int | None, *, sleeping: bool) -> None:
         """Nothing is in flight, so unless a sleep ends, nothing will answer the script."""
@@ -262,15 +284,8 @@ class RunHost:
             self._waiter.set_result(None)
 
     def _go_live(self) -> None:
-        if self._live_since is None and not self._errand.offline:
-            self._live_since = time.monotonic()
-            self._timer.cancel()
-            left = self._errand.limits.timeout - self._journal.elapsed
-            self._timer = self._loop.call_later(left, self._time_out)
-
-    def _elapsed(self) -> float:
-        live = 0.0 if self._live_since is None else time.monotonic() - self._live_since
-        return self._journal.elapsed + live
+        if not self._errand.offline:
+            self._deadline.go_live()
 
     def _time_out(self) -> None:
         lines = (entry.line for entry in self._open.values() if entry.state == "open")
@@ -294,13 +309,13 @@ class RunHost:
 
     async def close(self) -> None:
         """Cancel what can be cancelled, and wait to learn what became of each write."""
-        self._timer.cancel()
+        self._deadline.cancel()
         if self._replay.writes_left and self.ending is None:
             self.ending, self.paused = _DIVERGED, False
         if self._tasks:
             tasks = [task for task, _ in self._tasks.values()]
             self._call_off()
-            self._give_up_in(max(self._errand.limits.timeout - self._elapsed(), 0) + _WRITE_GRACE)
+            self._give_up_in(self._deadline.left + _WRITE_GRACE)
             await asyncio.wait(tasks)
         for timer in self._patience:
             timer.cancel()
@@ -310,4 +325,4 @@ class RunHost:
         self._replay.close()
         # Without these two the run is no cycle, and is freed at once.
         self._closed, self._door, self._interrupt = True, None, lambda: None
-        self._journal.sleeps, self._journal.elapsed = self._sleeps, self._elapsed()
+        self._journal.sleeps, self._journal.elapsed = self._sleeps, self._deadline.elapsed

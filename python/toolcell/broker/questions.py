@@ -21,7 +21,7 @@ async def _get_run(errand: Errand, flows: Flows, id: str) -> dict[str, Any]:
         raise BadQuestion(f"you have no run {id[:60]!r}")
     result = record.result
     # Its output can hold whatever it read.
-    await flows.mark((call.server, call.tool) for call in result.calls if call.status != "denied")
+    await flows.mark(record.sources)
     return {
         "id": result.id,
         "status": result.status,

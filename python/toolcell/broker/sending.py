@@ -20,6 +20,13 @@ from toolcell.upstream import NotSent, Reply, TooLarge, UpstreamError
 KEY_META = "toolcell/idempotency-key"
 
 
+def unanswered(call: Call, why: str) -> Error:
+    """Ends a run: nothing that a script does next can be right for both outcomes."""
+    message = f"{call.server}.{call.tool} was sent, and no answer came: {why}"
+    hint = "The write may have happened. Read its target before you try it again."
+    return Error("tool", message, call.line, hint=hint)
+
+
 class Sender:
     """Bounds how many of a run's calls are in flight."""
 
@@ -92,9 +99,7 @@ class Sender:
         except TooLarge:
             raise
         except UpstreamError as error:
-            message = f"{call.server}.{call.tool} was sent, and no answer came: {error}"
-            hint = "The write may have happened. Read its target before you try it again."
-            raise Ended(Error("tool", message, call.line, hint=hint)) from None
+            raise Ended(unanswered(call, str(error))) from None
         call.status = "ok" if reply.error is None else "error"
         await errand.tenure.store.settle(errand.run_id, call.call_id, call.status)
         return reply

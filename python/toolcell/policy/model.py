@@ -131,14 +131,14 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
         return any(matches_call(flow.to, server, tool) for flow in self.flows)
 
     def redacted(self, value: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """A copy with secret-named keys hidden at any depth, and the strings that were hidden."""
+        """A copy with secret-named keys hidden at any depth, and the hidden values as text."""
         hidden: list[str] = []
 
         def copy(item: Any, name: object = None) -> Any:
             if isinstance(name, str) and (
                 is_secret_argument(name) or (self.redact and matches_any(name.lower(), self.redact))
             ):
-                hidden.extend(leaf for leaf in leaves(item) if leaf and isinstance(leaf, str))
+                hidden.extend(str(one) for one in leaves(item) if one and type(one) in (str, int))
                 return HIDDEN
             if isinstance(item, dict):
                 return {key: copy(each, key) for key, each in item.items()}

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+import msgspec
 from msgspec.structs import replace
 
-from toolcell.contract import Grant, Mode, Refused, Scope
+from toolcell.contract import Decision, Grant, Mode, Refused, Scope
 from toolcell.policy import Policy
 from toolcell.record import Filter, Record
 
@@ -80,3 +81,11 @@ def check_waiting(record: Record, call_ids: Sequence[str], reason: str, field: s
     for id in call_ids:
         if id not in waiting:
             raise Refused(409, f"call {id[:40]!r} is not waiting for this")
+
+
+def check_decisions(record: Record, decisions: Sequence[Decision]) -> None:
+    try:  # One that was made in Python has had no checks, and "false" is true.
+        msgspec.convert(msgspec.to_builtins(list(decisions)), list[Decision])
+    except (TypeError, ValueError) as error:
+        raise Refused(400, str(error), field="decisions") from None
+    check_waiting(record, [one.call_id for one in decisions], "approval", "decisions")

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Self
 
+from msgspec.structs import replace
+
 from toolcell.broker import Journal
 from toolcell.broker.journal import digest
 from toolcell.catalog import Catalog
@@ -27,7 +29,7 @@ from toolcell.record import Filter, Listing, Record, new_run_id
 from toolcell.service import access, intake
 from toolcell.service.admission import Admission
 from toolcell.service.records import Records, refusing
-from toolcell.service.redaction import for_reader, for_response
+from toolcell.service.redaction import for_response
 from toolcell.service.runner import Claim, Launch, Runner, running
 from toolcell.service.sandboxes import Sandboxes
 from toolcell.service.sequels import Sequels
@@ -56,7 +58,11 @@ class Toolcell:
     ) -> None:
         if isinstance(policy, Policy):
             policy = {policy.name: policy}
-        self.policies = dict(policy) if isinstance(policy, Mapping) else load_policies(Path(policy))
+        named = policy if isinstance(policy, Mapping) else load_policies(Path(policy))
+        self.policies = {
+            name: one if one.name == name else replace(one, name=name)
+            for name, one in named.items()
+        }
         self.settings = settings
         self.store = Store(settings.store, retention=settings.retention, lease=settings.lease)
         self.store.shared |= settings.shared_store
@@ -199,7 +205,7 @@ class Toolcell:
             body = digest(asked, policy.name, mode, grant.subject)
             claim = self._claim_key(idempotency_key, body)
             result = await self._runner.run(launch, claim, on_hang_up=_HUNG_UP_WITH_KEY)
-        return for_reader(for_response(result), grant, policy, own=True)
+        return for_response(result, grant, own=True)
 
     def _claim_key(self, key: str, body: str) -> Claim:
         async def claim(launch: Launch) -> Result | None:
@@ -215,8 +221,7 @@ class Toolcell:
         return claim
 
     def _shown(self, result: Result, record: Record, grant: Grant) -> Result:
-        policy = self.policies.get(record.request.policy or "")
-        return for_reader(for_response(result), grant, policy, own=access.owns(record, grant))
+        return for_response(result, grant, own=access.owns(record, grant))
 
     async def resume(
         self, id: str, decisions: Sequence[Decision], *, grant: Grant = OWNER
@@ -224,13 +229,13 @@ class Toolcell:
         """Approve or refuse waiting calls, and let the run go on."""
         access.require(grant, "approve")
         record = await self._records.in_reach(id, grant)
-        access.check_waiting(record, [one.call_id for one in decisions], "approval", "decisions")
+        access.check_decisions(record, decisions)
         return self._shown(await self._sequels.resume(record, grant, decisions), record, grant)
 
     async def confirm(self, id: str, decisions: Sequence[Decision], *, grant: Grant) -> Result:
         """As `resume`, for answers that the run's own user gave, under `approval = "user"`."""
         record = await self._own(id, grant)
-        access.check_waiting(record, [one.call_id for one in decisions], "approval", "decisions")
+        access.check_decisions(record, decisions)
         policy = self.policies.get(record.request.policy or "")
         for call in record.result.pending:
             if any(one.call_id == call.call_id for one in decisions):
@@ -266,10 +271,8 @@ class Toolcell:
 
     async def cancel(self, id: str, *, grant: Grant = OWNER) -> Result:
         """End a running or paused run. The result says `running` while a write is in flight."""
-        if "approve" in grant.scopes:
-            await self._records.in_reach(id, grant)
-        else:
-            await self._own(id, grant)
+        find = self._records.in_reach if "approve" in grant.scopes else self._own
+        visible = access.may_see(await find(id, grant), grant)
         with refusing():
             record = await self.store.cancel(id)
         for _ in range(_CANCEL_LOOKS):
@@ -277,7 +280,11 @@ class Toolcell:
                 break
             await asyncio.sleep(_CANCEL_LOOK_EVERY)
             record = await self._records.in_reach(id, grant)
-        return self._shown(record.result, record, grant)
+        ended = record.result
+        if not visible:
+            error = ended.error and Error(ended.error.kind, "The run has ended.")
+            ended = Result(id=ended.id, status=ended.status, error=error, usage=ended.usage)
+        return self._shown(ended, record, grant)
 
     async def get(self, id: str, *, grant: Grant = OWNER) -> Record:
         """One run's record."""

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from toolcell.broker import Errand, Journal, RunHost, over_limit
 from toolcell.broker.errand import Ended
+from toolcell.broker.sending import unanswered
 from toolcell.catalog.schemas import compile_schema
 from toolcell.contract import MAX_NESTING, Call, Error, Notice, Pending, Result, nests_deeper
 from toolcell.engines.base import Outcome
+from toolcell.record import warn_of_writes
 from toolcell.service.errors import clip, explain
 
 _TRACEBACK = 2000
@@ -65,10 +67,6 @@ def _names(calls: list[Call]) -> str:
 def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notice]:
     if result.status == "paused":
         return
-    made = [c for c in result.calls if c.access == "write" and c.status in ("ok", "unknown")]
-    if made and result.error:
-        message = f"{len(made)} writes were sent before the failure, and stand: {_names(made)}."
-        yield Notice("writes_made", f"{message} Do not repeat them.")
     if planned := [call for call in result.calls if call.status == "planned"]:
         message = f"{len(planned)} writes were planned and not sent: {_names(planned)}."
         yield Notice("dry_run", f"{message} The script got a placeholder for each result.")
@@ -82,6 +80,9 @@ def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notic
         yield Notice("unread_pages", f"{message} paginate(tool, ...) reads them all.")
     if calls := [entry.call for entry in host.unawaited if entry.call]:
         yield Notice("never_awaited", f"Started but never awaited: {_names(calls)}. See `calls`.")
+    if calls := [e.call for e in journal.entries if e.call and e.sent and e.order is None]:
+        message = f"The script stopped waiting for writes that had been sent: {_names(calls)}."
+        yield Notice("writes_made", f"{message} Do not repeat them.")
     if calls := [c for c in result.calls if c.status == "cancelled" and c.access == "write"]:
         yield Notice("cancelled_writes", f"Cancelled before they were sent: {_names(calls)}.")
 
@@ -94,6 +95,8 @@ def conclude(
     value, error = None, host.ending
     if output.truncated:
         error = over_limit("output", errand.limits)
+    elif error is None and (lost := [call for call in journal.calls if call.status == "unknown"]):
+        error = unanswered(lost[0], "none in time")
     elif error is None and not host.paused:
         try:
             value = _value(outcome, host, journal, errand)
@@ -124,4 +127,5 @@ def conclude(
         replace(notice, message=clip(notice.message, _WARNING))
         for notice in warnings[:_MOST_WARNINGS]
     ]
+    warn_of_writes(result)
     return result

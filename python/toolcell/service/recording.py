@@ -9,7 +9,7 @@ from toolcell.broker import Errand, Journal
 from toolcell.broker.errand import lease_lost
 from toolcell.contract import Error, Result
 from toolcell.policy import Policy
-from toolcell.record import Approval, Record
+from toolcell.record import Approval, Record, warn_of_writes
 from toolcell.service.redaction import for_record
 from toolcell.store import Conflict, LeaseLost, StoreError
 
@@ -21,7 +21,13 @@ def recorded(record: Record, result: Result, journal: Journal, policy: Policy) -
     request, result = for_record(journal.request, result, policy, journal.hidden)
     ended_at = datetime.now(UTC) if result.status in ("ok", "error") else None
     return replace(
-        record, request=request, result=result, ended_at=ended_at, writes=[], approvals=[]
+        record,
+        request=request,
+        result=result,
+        ended_at=ended_at,
+        sources=sorted(journal.sources),
+        writes=[],
+        approvals=[],
     )
 
 
@@ -70,6 +76,7 @@ async def keep(record: Record, result: Result, journal: Journal, errand: Errand)
             if entry.call and entry.pending:
                 entry.state, entry.pending, entry.call.status = "cancelled", None, "cancelled"
         journal.ending = error
+        warn_of_writes(result)
     if result.status != "paused":
         store, lease = errand.tenure.store, await errand.tenure.settled()
         final = recorded(record, result, journal, errand.policy)
@@ -82,3 +89,4 @@ async def keep(record: Record, result: Result, journal: Journal, errand: Errand)
                 await store.finish(lease, final, state)
             except LeaseLost:
                 result.status, result.error = "error", lease_lost("lost")
+                warn_of_writes(result)

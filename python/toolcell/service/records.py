@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime, timedelta
 
 from toolcell.broker import Journal
 from toolcell.contract import Grant, Refused
@@ -28,6 +29,16 @@ def unpack(state: bytes) -> Journal:
         return Journal.unpack(state)
     except ValueError as error:
         raise Refused(409, f"the run's journal cannot be read: {error}") from None
+
+
+def why_not_apply(plan: Record, policy: Policy) -> str | None:
+    if plan.request.mode != "dry_run" or plan.ended_at is None:
+        return "the run is not a finished dry run"
+    if plan.applied_by is not None:
+        return f"the dry run was already applied, by {plan.applied_by}"
+    if datetime.now(UTC) - plan.ended_at > timedelta(seconds=policy.approval_ttl):
+        return "the dry run is older than the policy's approval_ttl; run it again"
+    return None
 
 
 class Records:
@@ -60,8 +71,8 @@ class Records:
         if not access.may_see(record, grant):
             raise Refused(404, "there is no such run")
         policy = self._policies.get(record.request.policy or "")
-        record.result = for_reader(record.result, grant, policy, own=access.owns(record, grant))
-        to_apply = record.request.mode == "dry_run" and record.applied_by is None
+        record.result = for_reader(record.result, grant, own=access.owns(record, grant))
+        to_apply = policy is not None and why_not_apply(record, policy) is None
         if to_apply and "approve" in grant.scopes and (journal := await self.journal(id)):
             exact = {e.call.call_id: e.planned for e in journal.entries if e.call and e.planned}
             for call in record.result.calls:

@@ -1,77 +1,69 @@
 """What a record and a response leave out."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Set
 
 from msgspec.structs import replace
 
+from toolcell.broker.scrubbing import given_secrets, scrub
 from toolcell.contract import Grant, Request, Result
-from toolcell.policy import HIDDEN, Policy
-
-# A shorter value would match in ordinary text.
-_SHORTEST = 4
-
-
-def _scrubber(secrets: Collection[str]) -> Callable[[Any], Any] | None:
-    # A script spells a value with escapes, and so does the JSON that it prints.
-    forms = {form for s in secrets if len(s) >= _SHORTEST for form in (s, repr(s)[1:-1])}
-    if not forms:
-        return None
-    longest_first = sorted(forms, key=len, reverse=True)
-
-    def scrub(value: Any) -> Any:
-        if isinstance(value, str):
-            for form in longest_first:
-                value = value.replace(form, HIDDEN)
-            return value
-        if isinstance(value, dict):
-            return {scrub(key): scrub(item) for key, item in value.items()}
-        return [scrub(item) for item in value] if isinstance(value, list | tuple) else value
-
-    return scrub
+from toolcell.policy import Policy
 
 
 def for_record(
-    request: Request, result: Result, policy: Policy, hidden: Collection[str]
+    request: Request, result: Result, policy: Policy, hidden: Set[str]
 ) -> tuple[Request, Result]:
-    """Without the redacted arguments' values and the servers' credentials, wherever they occur."""
-    secrets = [*hidden, *policy.secrets]
+    """Without secrets in the script, its inputs or its output.
+
+    A script chooses `hidden`, so that never applies to the calls: it could erase what it did.
+    """
+    secrets = given_secrets(policy, request.inputs) | hidden
     if request.inputs:
-        inputs, more = policy.redacted(request.inputs)
-        request, secrets = replace(request, inputs=inputs), secrets + more
-    if not (scrub := _scrubber(secrets)):
+        request = replace(request, inputs=policy.redacted(request.inputs)[0])
+    if not secrets:
         return request, result
     error = result.error
-    return replace(request, code=scrub(request.code), inputs=scrub(request.inputs)), replace(
+    code, inputs, stdout, stderr, value, words, warnings = scrub(
+        [
+            request.code,
+            request.inputs,
+            result.stdout,
+            result.stderr,
+            result.result,
+            error and [error.message, error.hint],
+            [notice.message for notice in result.warnings],
+        ],
+        secrets,
+    )
+    return replace(request, code=code, inputs=inputs), replace(
         result,
-        stdout=scrub(result.stdout),
-        stderr=scrub(result.stderr),
-        result=scrub(result.result),
-        error=error and replace(error, message=scrub(error.message), hint=scrub(error.hint)),
-        warnings=[replace(one, message=scrub(one.message)) for one in result.warnings],
-        calls=[
-            replace(call, arguments=scrub(call.arguments), reason=scrub(call.reason))
-            for call in result.calls
+        stdout=stdout,
+        stderr=stderr,
+        result=value,
+        error=error and replace(error, message=words[0], hint=words[1]),
+        warnings=[
+            replace(notice, message=message)
+            for notice, message in zip(result.warnings, warnings, strict=True)
         ],
     )
 
 
-def for_reader(result: Result, grant: Grant, policy: Policy | None, *, own: bool) -> Result:
+def for_reader(result: Result, grant: Grant, *, own: bool) -> Result:
     """Only whoever must decide on a waiting call sees its arguments unredacted."""
     if not result.pending or "approve" in grant.scopes:
         return result
+    recorded = {call.call_id: call.arguments for call in result.calls}
     pending = [
         call
         if own and (call.reason == "client" or call.user_may_confirm)
-        else replace(call, arguments=policy.redacted(call.arguments)[0] if policy else {})
+        else replace(call, arguments=recorded.get(call.call_id) or {})
         for call in result.pending
     ]
     return replace(result, pending=pending)
 
 
-def for_response(result: Result) -> Result:
+def for_response(result: Result, grant: Grant, *, own: bool) -> Result:
     """The caller wrote the arguments, so only those of planned writes come back."""
     if not result.calls:
         return result
     calls = [c if c.status == "planned" else replace(c, arguments=None) for c in result.calls]
-    return replace(result, calls=calls)
+    return replace(for_reader(result, grant, own=own), calls=calls)

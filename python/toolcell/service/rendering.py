@@ -1,11 +1,14 @@
 """A result as text for a model, which often reads nothing else."""
 
+import itertools
 from collections import Counter
 
 import msgspec
 
 from toolcell.contract import Call, Result
+from toolcell.policy import CLIENT
 
+_TRACEBACK = "Traceback (most recent call last):\n"
 _FATES = {
     "ok": "done",
     "error": "failed",
@@ -20,14 +23,22 @@ def _count(names: list[str]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
 
 
+def _fate(call: Call) -> str:
+    return "not sent" if call.status == "error" and call.reason else _FATES[call.status]
+
+
 def _writes(calls: list[Call]) -> str:
-    return _count(
-        [
-            f"{call.server}.{call.tool} ({_FATES[call.status]})"
-            for call in calls
-            if call.access == "write" and call.status in _FATES
-        ]
-    )
+    writes = (call for call in calls if call.access == "write" and call.status in _FATES)
+    return _count([f"{call.server}.{call.tool} ({_fate(call)})" for call in writes])
+
+
+def _stderr(result: Result) -> str:
+    """Of a final traceback only the frames, since the error that follows repeats the rest."""
+    before, heading, traceback = result.stderr.rpartition(_TRACEBACK)
+    if not (heading and result.error):
+        return f"stderr:\n{result.stderr.rstrip()}"
+    frames = itertools.takewhile(lambda line: line.startswith("  "), traceback.split("\n"))
+    return (before and f"stderr:\n{before}") + "\n".join(frames)
 
 
 def render(result: Result) -> str:
@@ -36,11 +47,14 @@ def render(result: Result) -> str:
     if (value := result.result) is not None:
         parts.append(value if isinstance(value, str) else msgspec.json.encode(value).decode())
     if result.stderr:
-        parts.append(f"stderr:\n{result.stderr.rstrip()}")
+        parts.append(_stderr(result))
     if error := result.error:
         where = f", line {error.line}" if error.line else ""
         parts.append(f"Error ({error.kind}{where}): {error.message}")
         parts.append(f"Hint: {error.hint}" if error.hint else "")
+        # The policy cannot tell which of the caller's own tools change something.
+        if ran := [c.tool for c in result.calls if (c.server, c.status) == (CLIENT, "ok")]:
+            parts.append(f"Already ran, so do not repeat any that changes something: {_count(ran)}")
     if writes := _writes(result.calls):
         parts.append(f"Writes: {writes}")
     parts += [f"Warning ({notice.kind}): {notice.message}" for notice in result.warnings]

@@ -1,7 +1,7 @@
 """What can follow a run: resuming it, applying it, or replaying it."""
 
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
 from msgspec.structs import astuple, replace
 
@@ -9,16 +9,26 @@ from toolcell.broker import Journal
 from toolcell.contract import Decision, Error, Grant, Notice, Refused, Result, Usage
 from toolcell.limits import Limits
 from toolcell.record import Record, new_run_id
-from toolcell.service.records import Records, refusing, unpack
+from toolcell.service.records import Records, refusing, unpack, why_not_apply
 from toolcell.service.redaction import for_record
 from toolcell.service.runner import Launch, Runner, running
 from toolcell.service.toolbox import Toolbox
 from toolcell.store import Lease, Store
+from toolcell.upstream import UpstreamError
 
 
 def _lowest(one: Limits, other: Limits) -> Limits:
     values = map(min, astuple(one), astuple(other))
     return Limits(**dict(zip(Limits.__struct_fields__, values, strict=True)))
+
+
+async def _reach(toolbox: Toolbox, servers: set[str]) -> None:
+    """An approval is good once, so it is not taken while its call is sure to fail."""
+    for server in sorted(servers & toolbox.policy.servers.keys()):
+        try:
+            await toolbox.upstreams.probe(server)
+        except UpstreamError:
+            raise Refused(503, f"the server {server!r} is down", retry_after=5) from None
 
 
 class Sequels:
@@ -44,6 +54,8 @@ class Sequels:
     ) -> Result:
         """The run acts under the grant that started it, and under today's policy."""
         toolbox = self._toolbox(record)
+        refused = {one.call_id for one in decisions if not one.approve}
+        await _reach(toolbox, {c.server for c in record.result.pending if c.call_id not in refused})
         # Read once before the claim, so that a journal which cannot be read leaves the run paused.
         if (journal := await self._records.journal(record.id)) is None:
             raise Refused(409, "the run is not paused")
@@ -68,17 +80,17 @@ class Sequels:
 
     async def apply(self, plan: Record, by: Grant) -> Result:
         """A new run, on fresh reads, in which each planned write is approved once."""
-        if plan.request.mode != "dry_run" or plan.ended_at is None:
-            raise Refused(409, "the run is not a finished dry run")
-        if plan.applied_by is not None:
-            raise Refused(409, f"the dry run was already applied, by {plan.applied_by}")
-        toolbox, now = self._toolbox(plan), datetime.now(UTC)
-        if now - plan.ended_at > timedelta(seconds=toolbox.policy.approval_ttl):
-            raise Refused(409, "the dry run is older than the policy's approval_ttl; run it again")
+        toolbox = self._toolbox(plan)
+        if problem := why_not_apply(plan, toolbox.policy):
+            raise Refused(409, problem)
         planned = await self._records.journal(plan.id)
         digests = [e.digest for e in planned.entries if e.planned is not None] if planned else []
         if planned is None or not digests:
             raise Refused(409, "the dry run has no planned writes to apply")
+
+        await _reach(
+            toolbox, {e.call.server for e in planned.entries if e.call and e.planned is not None}
+        )
 
         request = replace(planned.request, mode="write")
         journal = Journal(
@@ -93,7 +105,7 @@ class Sequels:
         )
         record = Record(
             id=new_run_id(),
-            created_at=now,
+            created_at=datetime.now(UTC),
             request=request,
             grant=plan.grant,
             policy_digest=toolbox.policy.digest,
@@ -115,7 +127,7 @@ class Sequels:
         """Calls no tool and stores nothing."""
         journal = await self._records.journal(record.id) if record.replayable else None
         if journal is None:
-            raise Refused(409, 'the run has not ended, or its policy lacked record = "full"')
+            raise Refused(409, 'only a run that ran to its end under record = "full" replays')
         toolbox, recorded_on = self._toolbox(record), record.sandbox
         journal.usage.wall_ms = journal.usage.sandbox_ms = 0
         launch = Launch(record=record, journal=journal, toolbox=toolbox, first=False, offline=True)

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Row, case, select, update
 
 from toolcell.contract import Decision, Error
-from toolcell.record import Approval, Record
+from toolcell.record import Approval, Record, warn_of_writes
 from toolcell.store import approvals, reading, states
 from toolcell.store.database import clock, now, upsert
 from toolcell.store.errors import Conflict, LeaseLost
@@ -54,6 +54,10 @@ def _close(connection: Connection, row: RunRow, state: bytes | None, interrupted
 def _end(connection: Connection, run: str, error: Error) -> None:
     """End a run that no process will."""
     record = _body(connection, run)
+    logged = reading.load(connection, run).result  # With the writes that only the log knows of.
+    logged.error = error
+    warn_of_writes(logged)
+    record.result.warnings = logged.warnings
     record.ended_at = from_millis(now(connection))
     record.replayable = False
     result = record.result

@@ -173,6 +173,13 @@ class Upstream:
         except UpstreamError as error:
             raise self._named(error) from None
 
+    async def probe(self) -> None:
+        async def relist() -> bytes:
+            await self._list(await self._links.get(None))
+            return b""
+
+        await _persist(relist)
+
     async def call(
         self,
         params: dict[str, Any],

@@ -89,6 +89,10 @@ class Upstreams:
         """Return once the server is listed, and a call can be sent to it. Raises NotSent."""
         await self._server(server).connect(tenant)
 
+    async def probe(self, server: str) -> None:
+        """List the server's tools now, which shows that it answers. Raises UpstreamError."""
+        await self._server(server).probe()
+
     async def call(
         self,
         server: str,

@@ -179,10 +179,14 @@ class Guest:
         """Answer the guest until it ends."""
         while not isinstance(event := await self._next, Outcome):
             self._next = self._loop.create_future()
-            for invocation in event.start:
-                self._host.start(invocation)
+            # Earlier calls are given up first, since a new one may be the retry of one of them.
             for id in event.cancel:
                 self._host.cancel(id)
+            cancelled = set(event.cancel)
+            for invocation in event.start:
+                self._host.start(invocation)
+                if invocation.id in cancelled:
+                    self._host.cancel(invocation.id)
             self._answer = await self._wait(event.wait) if event.wait else b"null"
             self._answered.release()
         return event
