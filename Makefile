@@ -9,16 +9,19 @@ PYTEST := $(BIN)/python -m pytest
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml requirements-dev.txt
+$(VENV)/.package: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt -e .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.package
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
-	$(BIN)/python -m pip install --quiet --no-deps -e .
 	touch $@
 
 runtime: setup
 	$(BIN)/toolcell build
 
-demo: setup
+demo: $(VENV)/.package
 	$(BIN)/toolcell demo
 
 lint: setup
@@ -47,10 +50,17 @@ test-browser: runtime
 test-model: runtime
 	$(PYTEST) -q -m model
 
-fuzz: runtime
+# atheris has builds for few platforms, and schemathesis needs an older jsonschema-rs than we do.
+$(VENV)/schemathesis/.installed: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet atheris==3.0.0
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet schemathesis==4.32.5
+	touch $@
+
+fuzz: runtime $(VENV)/schemathesis/.installed
 	$(BIN)/python -m tests.fuzz --seconds $(SECONDS)
 
-fuzz-ci: runtime
+fuzz-ci: runtime $(VENV)/schemathesis/.installed
 	$(BIN)/python -m tests.fuzz
 	$(BIN)/python -m tests.fuzz.guards
 

@@ -37,7 +37,14 @@ class BadLimit(ValueError):
 
 _SIZES = frozenset({"memory", "output", "tool_result", "tool_bytes"})
 _SIZE_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": KIB, "mib": MIB, "gib": GIB}
-_TIME_UNITS = {"ms": Decimal("0.001"), "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_TIME_UNITS: dict[str, int | Decimal] = {
+    "ms": Decimal("0.001"),
+    "s": 1,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+    "d": 86400,
+}
 _QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([a-zA-Z]*)\s*")
 
 # CPython needs the floor to start, and a 32-bit guest can address no more than the top.

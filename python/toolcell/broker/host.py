@@ -213,7 +213,8 @@ class RunHost:
     async def wait(self, only: int | None = None, until_ns: int | None = None) -> Delivery | None:
         if not self.stopped:
             if until_ns is not None and self._replay.sleep_comes_first(self._sleeps):
-                return self._sleep_ends(until_ns)
+                self._sleep_ends(until_ns)
+                return None
             if found := self._replay.next_answer(only):
                 self.now_ns = max(self.now_ns, found[1].at_ns)
                 return self._deliver(*found)
@@ -233,7 +234,8 @@ class RunHost:
             elif now < until_ns:
                 await self._until_woken((until_ns - now) / 1e9)
             else:
-                return self._sleep_ends(until_ns)
+                self._sleep_ends(until_ns)
+                return None
 
     def _next_ready(self, only: int | None) -> int | None:
         """A refusal may end the script, so it waits for the calls that were approved with it."""

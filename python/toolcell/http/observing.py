@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
@@ -55,7 +55,7 @@ class Metrics:
         self._bytes = counter("bytes", "Read from tools, or returned.", "policy", "direction")
         self._calls = counter("tool_calls", "Calls.", "policy", "server", "access", "status")
         self._call_time = seconds("tool_call", "Time waiting for a tool.", "policy", "server")
-        self._gauges = {
+        self._gauges: dict[Gauge, Callable[[], float]] = {
             gauge("runs_in_progress", "Runs that hold a slot."): lambda: cell.running,
             gauge("memory_bytes", "Memory counted against the bound."): cell.memory_in_use,
             gauge("servers_down", "Unreachable tool servers."): lambda: len(cell.servers_down()),

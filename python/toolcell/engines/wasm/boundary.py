@@ -183,7 +183,7 @@ def new_linker(engine: Engine, component: Component) -> Linker:
     return linker
 
 
-@ffi._wasmtime_store_epoch_deadline_callback.argtypes[1]  # type: ignore[untyped-decorator,misc]
+@ffi._wasmtime_store_epoch_deadline_callback.argtypes[1]  # type: ignore[untyped-decorator]
 def _on_tick(_: Any, __: Any, ticks: Any, ___: Any) -> int:
     """Every instance hears each tick of the engine's epoch. Only a stopped one ends."""
     if _thread.peer.stopped:
