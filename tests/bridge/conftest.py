@@ -2,29 +2,9 @@ import pytest
 
 from tests.bridge.agent import MODEL_KEY, Agent, bridged
 from tests.bridge.model_double import ModelDouble
+from tests.bridge.setups import policies_for
 from tests.servers.launch import Shop
-from toolcell.policy import parse_policy
 from toolcell.service import Settings, Toolcell
-
-RULES = """
-[servers.shop.tools.send_email]
-approval = false
-
-[servers.shop.tools.slow_write]
-approval = false
-
-[client]
-script = ["get_*", "lookup", "publish"]
-direct = ["transfer", "final_answer"]
-
-[[flows]]
-from = "shop.get_order"
-to = "client.publish"
-action = "deny"
-
-[limits]
-tool_calls = 10
-"""
 
 
 @pytest.fixture(scope="session")
@@ -41,13 +21,7 @@ def shop(bridge_shop):
 
 @pytest.fixture(scope="session")
 def policies(bridge_shop):
-    table = bridge_shop.toml(
-        read=["add", "get_order", "rows", "slow"], write=["refund", "send_email", "slow_write"]
-    )
-    return {
-        "shop": parse_policy(f"version = 1\n{table}{RULES}", name="shop"),
-        "bare": parse_policy("version = 1", name="bare"),
-    }
+    return policies_for(bridge_shop, "wasm")
 
 
 @pytest.fixture(scope="session")

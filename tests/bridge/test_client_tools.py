@@ -6,8 +6,9 @@ import json
 import openai
 import pytest
 
-from tests.bridge.agent import Agent, bridged, outputs, roles, token, tool
+from tests.bridge.agent import Agent, bridged, outputs, roles, token, tool, until
 from tests.bridge.model_double import Reply, call, failure, script
+from tests.bridge.setups import *  # noqa: F403
 from toolcell.bridge.messages import bound_id
 from toolcell.contract import Grant
 from toolcell.service import Toolcell
@@ -357,6 +358,20 @@ async def test_results_sent_twice_at_once_write_once(plain, model, shop):
     replies = await asyncio.gather(*tries)
     assert [reply.choices[0].message.content for reply in replies] == ["Sent."] * 4
     assert len(shop.writes()) == 1
+
+
+async def test_results_sent_twice_at_once_get_one_next_call(plain, model):
+    hold = asyncio.Event()
+    publishing = Reply(calls=[script("publish(text='hi')")], hold=hold)
+    model.plan(Reply(calls=[NAME_OF_USER]), publishing, publishing)
+    await plain.say("go")
+    plain.add_results(USER)
+    create = plain.client.chat.completions.create
+    tries = asyncio.gather(create(**plain.request()), create(**plain.request()))
+    await until(lambda: len(model.requests) == 3)
+    hold.set()
+    replies = [*await tries, await create(**plain.request())]
+    assert len({reply.choices[0].message.tool_calls[0].id for reply in replies}) == 1
 
 
 async def test_a_large_result_costs_the_model_nothing(plain, model):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -16,6 +17,7 @@ from toolcell.service import Toolcell
 
 EMAIL = script("mcp.shop.send_email(to='bo@example.com')")
 AUDITOR = Grant(tenant="acme", scopes=frozenset({"audit"}))
+TIME_LIMIT = 120
 EVENTS = "text/event-stream"
 
 
@@ -162,19 +164,45 @@ async def test_a_client_that_timed_out_after_a_write_cannot_repeat_it(client, mo
     assert (caught.value.status_code, len(shop.writes()), len(model.requests)) == (424, 1, 2)
 
 
-async def test_a_slow_model_meets_the_time_limit(cell, model):
+@pytest.fixture
+def run_out_of_time(monkeypatch):
+    """Call it to make the time limit of the request under way end now."""
+    limits = []
+
+    def timeout(seconds):
+        assert seconds == TIME_LIMIT
+        limits.append(asyncio.timeout(seconds))
+        return limits[-1]
+
+    monkeypatch.setattr("toolcell.bridge.exchange.asyncio", SimpleNamespace(timeout=timeout))
+    return lambda: limits[-1].reschedule(0)
+
+
+async def test_a_slow_model_meets_the_time_limit(cell, model, run_out_of_time):
     model.plan(Reply(hold=asyncio.Event()))
-    async with bridged(cell, model.url, timeout=1) as client:
-        error = await refusal(Agent(client.with_options(max_retries=2)))
+    async with bridged(cell, model.url, timeout=TIME_LIMIT) as client:
+        asking = asyncio.create_task(refusal(Agent(client.with_options(max_retries=2))))
+        await asyncio.wait_for(model.holding.wait(), 30)
+        run_out_of_time()
+        error = await asking
         assert (error.status_code, error.code, len(model.requests)) == (504, "time_limit", 1)
         await asyncio.wait_for(model.hung_up.wait(), 30)
 
 
-async def test_a_script_stopped_at_the_time_limit_may_have_written(cell, model):
-    model.plan(Reply(calls=[script("mcp.shop.slow_write(seconds=4)")]))
-    async with bridged(cell, model.url, timeout=2) as client:
-        error = await refusal(Agent(client))
-    assert error.status_code == 424 and "may have sent writes" in error.body["message"]
+async def test_a_script_stopped_at_the_time_limit_may_have_written(
+    cell, model, shop, run_out_of_time
+):
+    model.plan(Reply(calls=[script("mcp.shop.send_email(to='a')\nmcp.shop.slow(seconds=50)")]))
+    async with bridged(cell, model.url, timeout=TIME_LIMIT) as client:
+        agent = Agent(client)
+        asking = asyncio.create_task(refusal(agent))
+        await until(shop.writes)
+        run_out_of_time()
+        error = await asking
+        assert error.status_code == 424 and "may have sent writes" in error.body["message"]
+        model.plan(Reply("It went out."))
+        await agent.say("Well?")
+    assert "Writes: shop.send_email" in outputs(model.requests[1])[0]
 
 
 async def test_a_caller_that_leaves_cancels_the_model_call(agent, model):

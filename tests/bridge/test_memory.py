@@ -7,6 +7,7 @@ import pytest
 
 from tests.bridge.agent import Agent, outputs, roles, token, tool
 from tests.bridge.model_double import Reply, script
+from tests.bridge.setups import *  # noqa: F403
 from toolcell.contract import Decision, Grant
 
 APPROVER = Grant(subject="boss", tenant="acme", scopes=frozenset({"approve"}))

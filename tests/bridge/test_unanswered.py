@@ -8,6 +8,7 @@ import pytest
 
 from tests.bridge.agent import Agent, outputs, tool
 from tests.bridge.model_double import Reply, failure, script
+from tests.bridge.setups import *  # noqa: F403
 from toolcell.contract import Decision, Grant
 
 EMAIL = "mcp.shop.send_email(to='bo@example.com')"

@@ -5,7 +5,6 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime, timedelta
 
 import structlog
 
@@ -23,15 +22,16 @@ from toolcell.bridge.history import (
     tool_results,
 )
 from toolcell.bridge.intent import Intent, read_intent
-from toolcell.bridge.memory import Launch, Memory
+from toolcell.bridge.memory import Memory
 from toolcell.bridge.messages import Message, bound_id, tool_call
 from toolcell.bridge.model import ModelServer
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.prompt import model_request, tool_choice
-from toolcell.bridge.runs import Caller, Runs, awaits_approval, writes_sent
+from toolcell.bridge.runs import Caller, Runs
 from toolcell.bridge.stage import Paused, Stage
 from toolcell.bridge.steps import Accounting, Answer, ScriptStarted, Step
 from toolcell.bridge.transcript import Transcript
+from toolcell.bridge.tries import Tries
 from toolcell.contract import Refused
 from toolcell.service import Toolcell
 from toolcell.store import StoreError
@@ -71,8 +71,7 @@ class Exchange:
         scope = digest(grant.tenant, grant.subject, caller.policy, caller.session, chat.end_user)
         self._memory = Memory(cell.store, scope, options.memory_ttl)
         self._keys = prefix_keys(scope, chat.messages)
-        self._request = self._keys[-1]
-        self._retry_window = options.timeout + _RETRY_WINDOW
+        self._resuming = ""
         self._may_write = False
         self._routes = route_tools(chat, cell.policies[caller.policy], fenced=options.fenced_code)
 
@@ -137,13 +136,24 @@ class Exchange:
         history = restore(chat.messages, self._keys, kept, {spec.name for spec in routes.script})
         self._history = history.messages
         self._bill.warnings += history.warnings
-        self._heard = digest(prefix_keys("", history.interjected))
+        if given:
+            self._resuming = self._memory.pause_key(given.run, given.results)
+        self._tries = Tries(
+            self._memory,
+            self._runs,
+            self._stage,
+            self._bill,
+            request=self._resuming or self._keys[-1],
+            heard=digest(prefix_keys("", history.interjected)),
+            retry_window=self._options.timeout + _RETRY_WINDOW,
+        )
         if given:
             await self._resume(given, history.interjected)
         else:
             if self._retried:
-                await self._refuse_repeat()
-            await self._recover(history.unanswered, history.waiting)
+                await self._tries.refuse_repeat()
+            identified = bool(caller.session or chat.end_user)
+            await self._tries.recover(history.unanswered, history.waiting, identified=identified)
         await self._run_queue()
         for id in history.waiting:
             if id not in self._stage.kept.reported:
@@ -152,8 +162,7 @@ class Exchange:
 
     async def _resume(self, given: ToolResults, interjected: list[Message]) -> None:
         record = await self._runs.at_rest(given.run)
-        self._request = self._memory.pause_key(given.run, given.results)
-        if kept := await self._memory.paused(self._request):
+        if kept := await self._memory.paused(self._resuming):
             self._stage.kept = kept
             kept.later += interjected[kept.heard :]
         else:
@@ -166,50 +175,9 @@ class Exchange:
         if not used:
             self._bill.warn("tool_results_unused", f"{given.run} no longer waits for these.")
         self._stage.settle(result)
-        if used:
-            return
-        # These ids belong to one conversation, so what an earlier try wrote is this one's doing.
-        launches = await self._memory.launches([self._request])
-        others = [run for run in await self._runs.with_effects(launches) if run.id != given.run]
-        if others:
-            self._stage.skip_queue("Not run: this request was sent twice; see what follows.")
-        for other in others:
-            self._stage.note_writes(other.result)
-            # A caller that has said more since has dropped the calls that it was given.
-            if other is others[-1] and launches[-1].heard == self._heard:
-                self._stage.stand_in(other.request.code or "")
-                self._stage.settle(other.result)
-            else:
-                self._stage.recount(other)
-
-    async def _refuse_repeat(self) -> None:
-        since = datetime.now(UTC) - timedelta(seconds=self._retry_window)
-        launches = [one for one in await self._memory.launches([self._request]) if one.at > since]
-        for record in await self._runs.with_effects(launches):
-            if writes_sent(record.result) or awaits_approval(record.result):
-                self._stage.note_writes(record.result)
-                self._stage.kept.waiting += [record.id] if awaits_approval(record.result) else []
-                self._bill.runs.append(record.id)
-        if self._bill.runs:
-            raise ChatError(424, "This is a retry, and the first try has had effects")
-
-    async def _recover(self, unanswered: list[str], followed: list[str]) -> None:
-        """Tell the model what was done for messages whose answer the caller does not have."""
-        records = await self._runs.with_effects(await self._memory.launches(unanswered))
-        records = [record for record in records if record.id not in followed]
-        if self._caller.session or self._chat.end_user:
-            for record in records:
-                self._stage.recount(record)
-        elif records:
-            self._stage.hint_at(records)
-            text = "A turn with no answer had effects. With no session, only its tools are named."
-            self._bill.warn("memory_ambiguous", text)
-
-    async def _note_launch(
-        self, *, seed: int | None = None, run: str | None = None, pause: str | None = None
-    ) -> None:
-        launch = Launch(at=datetime.now(UTC), heard=self._heard, seed=seed, run=run, pause=pause)
-        await self._memory.note_launch(self._request, launch, self._retry_window)
+        # These ids belong to one conversation, so what an earlier try did is this one's doing.
+        if not used:
+            await self._tries.catch_up(given.run)
 
     async def _run_queue(self) -> None:
         stage = self._stage
@@ -225,7 +193,7 @@ class Exchange:
         seed = None
         if self._may_write:
             seed = secrets.randbits(53)
-            await self._note_launch(seed=seed)
+            await self._tries.note(seed=seed)
         self._emit(ScriptStarted(queued.code))
         try:
             result = await self._runs.start(queued.code, self._routes.script, seed)
@@ -304,17 +272,19 @@ class Exchange:
         return Answer(message, intent.finish_reason, self._bill)
 
     async def _hand_over(self, paused: Paused) -> Answer:
-        calls = paused.calls if self._chat.parallel else paused.calls[:1]
-        key = self._memory.pause_key(paused.run, (call.call_id for call in calls))
+        at_once = None if self._chat.parallel else 1
+        key = self._memory.pause_key(paused.run, (call.call_id for call in paused.calls[:at_once]))
         with self._unless_store_is_down():
             await self._memory.keep_answer(key, self._stage.kept)
-            await self._note_launch(run=paused.run, pause=key)
+            await self._tries.note(run=paused.run, pause=key)
+            if self._resuming:
+                paused = await self._tries.first_pause(paused)
         message = {
             "role": "assistant",
             "content": self._transcript.content or None,
             "tool_calls": [
                 tool_call(bound_id(paused.run, call.call_id), call.tool, call.arguments)
-                for call in calls
+                for call in paused.calls[:at_once]
             ],
         }
         return Answer(message, "tool_calls", self._bill)

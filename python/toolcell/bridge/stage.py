@@ -66,6 +66,11 @@ class Stage:
         if result.status != "ok":
             self.skip_queue()
 
+    def show(self, record: Record) -> None:
+        """Put in a run that an earlier try of this request started. Raises Paused."""
+        self.stand_in(record.request.code or "")
+        self.settle(record.result)
+
     def recount(self, record: Record) -> None:
         """Show the model a run of a turn that got no answer. Its calls are not offered again."""
         result = record.result
