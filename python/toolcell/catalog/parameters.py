@@ -10,6 +10,7 @@ from msgspec import Struct
 from toolcell.catalog.effort import Schema, table
 from toolcell.catalog.errors import BadSchema
 from toolcell.catalog.names import Spellings, closest
+from toolcell.catalog.numbers import Numbers
 from toolcell.catalog.schemas import Checker, compile_schema
 from toolcell.catalog.text import quoted
 from toolcell.catalog.types import (
@@ -131,7 +132,11 @@ class Parameters:
         if not self._required <= arguments.keys():
             absent = [p for p in self.listed if p.required and p.wire not in arguments]
             raise Misfit("needs " + ", ".join(quoted(p.python or p.wire) for p in absent[:10]))
-        self._check(arguments)
+        try:
+            self._check(arguments)
+        except Misfit:
+            arguments = Numbers(self._schema).convert(arguments, [self._flat])
+            self._check(arguments)
         return arguments
 
     def _unlisted(self, name: str) -> str:
