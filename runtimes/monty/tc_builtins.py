@@ -4,7 +4,7 @@ import datetime
 import sys
 from collections import namedtuple
 
-UTC = datetime.timezone.utc  # noqa: UP017
+UTC = datetime.timezone.utc
 CALLABLE = ("function", "builtin_function_or_method", "type", "partial", "_lru_cache_wrapper")
 
 

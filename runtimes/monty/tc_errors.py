@@ -29,7 +29,9 @@ class Raised:
 
 
 class ToolError(Raised):
-    pass
+    def __init__(self, *args):
+        self.args = args
+        self.message = str(self)
 
 
 class ToolDenied(ToolError):

@@ -53,6 +53,52 @@ class Map(Lazy):
         return self.function(*[next(source) for source in self.sources])
 
 
+class Zip(Lazy):
+    def __init__(self, *sources, strict=False):
+        self.sources = [iter(source) for source in sources]
+        self.strict = strict
+
+    def __next__(self):
+        row = []
+        for source in self.sources:
+            item = next(source, self)
+            if item is self:
+                self.check(len(row))
+                raise StopIteration
+            row.append(item)
+        return tuple(row)
+
+    def check(self, ended):
+        if self.strict and ended:
+            _uneven(ended, "shorter")
+        for index in range(1, len(self.sources) if self.strict else 0):
+            if next(self.sources[index], self) is not self:
+                _uneven(index, "longer")
+
+
+def _uneven(index, how):
+    others = "argument 1" if index == 1 else f"arguments 1-{index}"
+    raise ValueError(f"zip() argument {index + 1} is {how} than {others}")
+
+
+def zip_now(*sources, strict=False):
+    return iter([row for row in Zip(*sources, strict=strict)])  # noqa: C416
+
+
+def any_of(source):
+    for item in source:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+def all_of(source):
+    for item in source:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
 def once(items):
     return iter(items)
 

@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import json
 
-UTC = datetime.timezone.utc  # noqa: UP017
+UTC = datetime.timezone.utc
 
 
 class TypedDict:
@@ -17,6 +17,24 @@ def loads(text, **options):
     if isinstance(text, (dict, list, int, float)):
         return json.loads(json.dumps(text), **options) if options else text
     return json.loads(text, **options)
+
+
+def _listed(value, path):
+    if not isinstance(value, (dict, list, tuple)):
+        return value
+    if id(value) in path:
+        raise ValueError("Circular reference detected")
+    path = [*path, id(value)]
+    if isinstance(value, dict):
+        return {key: _listed(item, path) for key, item in value.items()}
+    return [_listed(item, path) for item in value]
+
+
+def dumps(obj, *, default=None, **options):
+    """Monty's own does not take a named tuple for a tuple."""
+    if default is not None:
+        options["default"] = lambda value: _listed(default(value), [])
+    return json.dumps(_listed(obj, []), **options)
 
 
 def wraps(wrapped):

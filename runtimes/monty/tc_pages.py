@@ -1,7 +1,7 @@
 """`paginate`."""
 
 from tc_core import link
-from tc_tools import LATER, LAZY, Tool, pack, unpack
+from tc_tools import LAZY, Tool, pack, unpack
 
 
 class Pages:
@@ -59,4 +59,25 @@ class Paginate(Tool):
         if self._tc_mode == LAZY:
             return pages
         # Builtins such as `list` cannot wait for the host, so they get pages that are already read.
-        return pages.rest() if self._tc_mode == LATER else iter(pages.rest())
+        items = pages.rest()
+        if lists.tracked:
+            lists.made[id(items)] = items
+        return items
+
+
+class Lists:
+    """What `paginate` gave, in a script that may hand it to `next`."""
+
+    tracked = False
+    made = None
+
+
+lists = Lists()
+lists.made = {}
+
+
+def take(source, *default):
+    """`next`."""
+    if id(source) not in lists.made:
+        return next(source, *default)
+    return source.pop(0) if source else next(iter(source), *default)

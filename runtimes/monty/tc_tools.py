@@ -82,6 +82,10 @@ def _child(parent, name):
         child = Tool("mcp", f"{parent._tc_name}.{name}")
     elif parent._tc_via == "mcp" and name == "call_tool":
         child = CallTool("exact", name)
+    elif parent._tc_via == "mcp" and name in ("ToolError", "ToolDenied"):
+        import tc_errors
+
+        child = getattr(tc_errors, name)
     else:
         child = Tool(parent._tc_via, name)
         for spare in parent._tc_spare:
@@ -130,3 +134,16 @@ def on(owner, name, line, mode):
 
 def later(callee):
     return at(callee, None, LATER)
+
+
+def describe(subject=None):
+    """`help`."""
+    if isinstance(subject, str):
+        subject = Tool("exact", subject)
+    if subject is not None and not isinstance(subject, Tool):
+        stop("unsupported", "help() on anything but a tool")
+    name = "" if subject is None else subject._tc_name
+    if not name or (subject._tc_via == "mcp" and "." not in name):
+        print(Tool("helper", "search_tools")(""))
+    else:
+        print(Tool("helper", "describe_tool")(name))

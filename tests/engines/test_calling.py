@@ -147,3 +147,138 @@ async def test_a_script_can_look_tools_up(run):
     assert "add(" in result.stdout
     assert "order_id" in result.stdout
     assert result.calls == []
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [
+        ("[sum(1 for _ in p), len([r for r in p]), len(list(p))]", [25, 25, 25]),
+        ("[bool(p), len(p), p[0]['id'], p[-1]['id'], p[12]['id']]", [True, 25, 0, 24, 12]),
+        (
+            "[[r['id'] for r in s] for s in (p[:0], p[9:11], p[-1:], p[1::-1])]",
+            [[], [9, 10], [24], [1, 0]],
+        ),
+        (
+            "[p[24] in p, 5 in p, p == list(p), len(p + p), len([1] + p)]",
+            [True, False, True, 50, 26],
+        ),
+        ("a = b = []\na += p\nlen(b)", 25),
+        ("[next(p)['id'], next(p)['id'], len(list(p)), len(p)]", [0, 1, 23, 23]),
+        ("n = 0\nwhile next(p, None):\n    n += 1\nn", 25),
+        ("p.sort(key=lambda r: -r['id'])\n[p[0]['id'], next(reversed(p))['id']]", [24, 0]),
+        (
+            "[json.dumps(p, default=str) == json.dumps(list(p)), str(p) == str(list(p))]",
+            [True, True],
+        ),
+        (
+            "from itertools import islice\nsizes = []\n"
+            "while batch := list(islice(p, 12)):\n    sizes.append(len(batch))\nsizes",
+            [12, 12, 1],
+        ),
+        ("len([1 for a in p for b in p])", 625),
+        ("[len(await p), len([r async for r in p])]", [25, 25]),
+    ],
+)
+async def test_a_stored_paginate_is_a_list(run, use, expected):
+    result = await run(f"p = paginate(list_rows, n=25)\n{use}")
+    assert (result.error, result.result, len(result.calls)) == (None, expected, 3)
+
+
+async def test_an_empty_paginate_is_false(run):
+    assert (await run("bool(paginate(list_rows, n=0))")).result is False
+
+
+@pytest.mark.parametrize(
+    ("use", "pages"), [("bool(p)", 1), ("p[9]", 1), ("p[:11]", 2), ("p[:0]", 0)]
+)
+async def test_paginate_reads_no_further_than_it_must(wasm, use, pages):
+    result = await wasm(f"p = paginate(list_rows)\n{use}")
+    assert (result.error, len(result.calls)) == (None, pages)
+
+
+async def test_a_loop_over_paginate_does_not_keep_the_rows(wasm):
+    code = """import sys
+for row in paginate(list_rows, n=300, limit=100):
+    first = row if row["id"] == 0 else first
+    if row["id"] == 299:
+        print(sys.getrefcount(first) == sys.getrefcount(alone := {}))
+"""
+    assert (await wasm(code)).stdout == "True\n"
+
+
+async def test_a_failed_paginate_never_passes_for_a_short_list(wasm):
+    code = "p = paginate(list_rows, n='x')\ntry:\n    list(p)\nexcept ToolError:\n    pass\nlen(p)"
+    error = (await wasm(code)).error
+    assert error.kind == "tool"
+
+
+async def test_a_decimal_is_sent_as_the_number_that_a_tool_wants(run, shop):
+    code = "from decimal import Decimal as D\nrefund('a', D('10.50'))\nadd(D('1'), D('2.00'))"
+    result = await run(code)
+    assert (result.result, [call.status for call in result.calls]) == (3, ["ok", "ok"])
+    assert "10.5" in repr(shop.writes())
+    assert "10.50" not in repr(shop.writes())
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def do(f):\n    return f()\n"
+        "r = await asyncio.gather(*[do(f) for f in (tick, fail, tick)], return_exceptions=True)",
+        "async def safe(c):\n    try:\n        return await c\n"
+        "    except ToolError as e:\n        return e\n"
+        "r = await asyncio.gather(safe(tick()), safe(fail()), safe(tick()))",
+        "async def run_all(calls):\n"
+        "    return await asyncio.gather(*calls, return_exceptions=True)\n"
+        "r = await run_all([f() for f in (tick, fail, tick)])",
+    ],
+)
+async def test_a_call_through_a_helper_fails_where_it_is_awaited(run, code):
+    result = await run(code + "\n[isinstance(x, ToolError) for x in r]")
+    assert (result.error, result.result, result.warnings) == (None, [False, True, False], [])
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def main():\n    return add(1, 2)\nif __name__ == '__main__':\n  x = 1\n  main()  # go",
+        'async def main():\n    return add(1, 2)\nif __name__=="__main__": asyncio.run(main())',
+        "async def main():\n    return add(1, 2)\nif __name__ == '__main__':\n    main()\n",
+        "if not add(1, 1):\n    return 0\nif __name__ == '__main__':\n    add(1, 2)",
+    ],
+)
+async def test_a_main_guard_gives_the_result(run, code):
+    result = await run(code)
+    assert (result.error, result.result, result.warnings) == (None, 3, [])
+
+
+@pytest.mark.parametrize(
+    ("code", "expected", "calls"),
+    [
+        ("dict(zip('ab', map(add, [1, 2, 3], [1, 1, 1])))", {"a": 2, "b": 3}, 2),
+        ("any(map(add, [0, 1, 2], [0, 0, 0]))", True, 2),
+        ("all(map(add, [1, 0, 2], [0, 0, 0]))", False, 2),
+        ("next(zip('ab', map(add, [1, 2], [1, 1])))", ["a", 2], 1),
+        ("next(enumerate(map(add, [1, 2], [1, 1])))", [0, 2], 1),
+        ("[r['id'] for _, r in zip(range(2), paginate(list_rows))]", [0, 1], 1),
+        ("next(paginate(list_rows))['id']", 0, 1),
+    ],
+)
+async def test_a_builtin_makes_only_the_calls_that_it_reads(run, code, expected, calls):
+    result = await run(code)
+    assert (result.error, result.result, len(result.calls)) == (None, expected, calls)
+
+
+async def test_a_tool_error_is_also_under_mcp_and_has_a_message(run):
+    code = "try:\n    fail('no stock')\nexcept mcp.ToolError as e:\n    print(e.message)"
+    assert "no stock" in (await run(code)).stdout
+
+
+@pytest.mark.parametrize("subject", ["refund", "mcp.shop.refund", "actions.refund", "'refund'"])
+async def test_help_describes_a_tool(run, subject):
+    result = await run(f"help({subject})\ndescribe_tool('shop.refund')")
+    assert (result.stdout, result.calls) == (result.result + "\n", [])
+
+
+async def test_help_on_a_server_gives_the_reference(run):
+    assert "mcp.shop.add(" in (await run("help(mcp.shop)")).stdout

@@ -67,6 +67,13 @@ async def run(text):
         "r = sorted([await x for x in asyncio.as_completed([tool(1), tool(2)])], key=str)",
         "async def f():\n  t = [tool(1), tool(2)]\n  return await asyncio.gather(*t)\n"
         "t = 1\nprint(t)\nr = await f()",
+        "def do(i):\n  return tool(i)\nr = await asyncio.gather(*[do(i) for i in (1, 2)])",
+        "def do(i):\n  return tool(i)\ndef both():\n  return [do(1), do(2)]\n"
+        "t = both()\nr = await asyncio.gather(*t)",
+        "async def f(n, c: int = 0):\n  return await c\n"
+        "r = [await f(0, tool(1)), await f(c=tool(2), n=0)]",
+        "async def f(t):\n  return await asyncio.gather(*t)\nr = await f(tool(i) for i in (1, 2))",
+        "def f(*t):\n  return asyncio.gather(*t)\nr = await f(tool(1), *[tool(2)])",
     ],
 )
 async def test_calls_that_are_only_awaited_do_not_block(text):
@@ -116,6 +123,19 @@ def test_tasks_and_imported_servers_do_not_block(text):
         "r = await A().create_task(tool(1))",
         "class A:\n  a = tool(1)\n  def f(self):\n    asyncio.gather(a)\nr = A.a['k']",
         "r = await (1 if tool(1) else 0)",
+        "def do():\n  return tool(1)\nawait do()\nr = do()['k']",
+        "def do():\n  return tool(1)\nawait do()\nf = do\nr = f()['k']",
+        "def do():\n  return tool(1)\nawait do()\nr = globals()['do']()['k']",
+        "async def do():\n  return tool(1)\nr = (await do())['k']",
+        "def do():\n  try:\n    return tool(1)\n  except OSError:\n    pass\nr = (await do())['k']",
+        "def do():\n  a = tool(1)\n  print('done')\n  return a\nr = (await do())['k']",
+        "def d(f):\n  return lambda: f()['k']\n@d\ndef do():\n  return tool(1)\nr = await do()",
+        "def do(n):\n  return do(0) if n else tool(1)\nr = (await do(1))['k']",
+        "async def f(a, b):\n  await a\n  return b['k']\nr = await f(0, tool(1))",
+        "async def f(a, b):\n  await a\n  return b['k']\nr = await f(*[0], tool(1))",
+        "async def f(a, /, **k):\n  await a\n  return k['a']['k']\nr = await f(0, a=tool(1))",
+        "async def f(a):\n  await a\nasync def f(a):\n  return a['k']\nr = await f(tool(1))",
+        "async def f(a):\n  await a\n  return a\nr = (await f(tool(1)))['k']",
     ],
 )
 async def test_a_result_that_may_be_read_blocks(text):

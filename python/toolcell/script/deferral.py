@@ -7,13 +7,16 @@ from bisect import bisect_left
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
 from tree_sitter import Node
 
+from toolcell.script.functions import is_parameter, receiver, returner
 from toolcell.script.outline import BUILTINS, DEFINED, Outline
 from toolcell.script.syntax import NOT_PRIMARY, parts, text_of
 
 MAX_STEPS = 50_000
 """Of following results. The calls that are left after that block."""
+_MAX_RETURNS = 6
 
 
 class Shape(Enum):
@@ -39,7 +42,14 @@ class Store(NamedTuple):
     mutates: bool = False
 
 
-Step = End | list[Store] | tuple[Node, Shape]
+class Returned(Struct, frozen=True):
+    """Results leave their function by this `return`."""
+
+    statement: Node
+    shape: Shape
+
+
+Step = End | Returned | list[Store] | tuple[Node, Shape]
 
 _WAITERS = {
     "asyncio.gather": Shape.ONE,
@@ -79,6 +89,7 @@ class Flow:
         self._scopes: dict[int, Node] = {}
         self._uses: dict[str, list[Node]] = {}
         self._verdicts: dict[Store, bool] = {}
+        self._definitions: dict[str, list[Node]] = {}
         stack = [(root, root)]
         while stack:
             node, scope = stack.pop()
@@ -97,6 +108,8 @@ class Flow:
             elif kind == "keyword_argument":
                 children = children[1:]
             elif kind in _SCOPES:
+                self._scopes[node.id] = scope
+                self._definitions.setdefault(text_of(children[0], self._data), []).append(node)
                 scope = node
             for child in reversed(children):
                 self.parents[child.id] = node
@@ -107,17 +120,56 @@ class Flow:
         return [call for call in self._outline.calls if self._may_defer(call)]
 
     def _may_defer(self, call: Node) -> bool:
+        return self._may_be_tool(call.named_children[0]) and self._is_awaited(call, Shape.ONE)
+
+    def _is_awaited(self, call: Node, shape: Shape, returns: int = 0) -> bool:
         if NOT_PRIMARY.match(self._data, call.start_byte):
             return False
-        if not self._may_be_tool(call.named_children[0]):
-            return False
-        end = self._follow(call, Shape.ONE)
+        end = self._follow(call, shape)
+        if isinstance(end, Returned):
+            sites = self._call_sites(end.statement) if returns < _MAX_RETURNS else []
+            return bool(sites) and all(self._is_awaited(s, end.shape, returns + 1) for s in sites)
         if isinstance(end, End):
             return end is End.AWAITED
         for store in end:
             if store not in self._verdicts:
                 self._verdicts[store] = not self._reflects and self._only_awaited(store)
         return all(self._verdicts[store] for store in end)
+
+    def _function(self, name: Node) -> Node | None:
+        """The one undecorated `def` that a name can mean."""
+        if name.type != "identifier" or self._reflects or self._outline.starred - {"asyncio"}:
+            return None
+        text = text_of(name, self._data)
+        if self._outline.bindings.get(text) != {DEFINED}:
+            return None
+        found = self._definitions.get(text, [])
+        if len(found) != 1 or found[0].type != "function_definition":
+            return None
+        scope = self._scopes[found[0].id]
+        is_visible = scope.start_byte <= name.start_byte < scope.end_byte
+        is_decorated = self.parents[found[0].id].type == "decorated_definition"
+        is_method = scope.type == "class_definition"
+        return found[0] if is_visible and not is_decorated and not is_method else None
+
+    def _call_sites(self, statement: Node) -> list[Node]:
+        """Every call that a `return` gives its value to, or none if there may be others."""
+        function = returner(statement, self.parents, self._data)
+        if function is None:
+            return []
+        name = function.named_children[0]
+        uses = self._uses[text_of(name, self._data)]
+        self._steps -= len(uses) + (function.end_byte - function.start_byte) // 1000
+        sites = []
+        for use in uses:
+            if use != name:
+                call = self.parents[use.id]
+                if call.type != "call" or self._function(use) != function:
+                    return []
+                sites.append(call)
+        # One that only calls itself, as a skill may, has its first caller elsewhere.
+        inside = range(function.start_byte, function.end_byte)
+        return [] if all(site.start_byte in inside for site in sites) else sites
 
     def _may_be_tool(self, callee: Node) -> bool:
         """Methods are left alone, because Monty cannot pass every one of them as a value."""
@@ -147,7 +199,8 @@ class Flow:
                 return False
             for use in uses:
                 end = End.UNSEEN if self._is_target(use) else self._follow(use, store.shape)
-                if end is End.READ:
+                # What runs between the call and its `return` may count on the call's success.
+                if end is End.READ or isinstance(end, Returned):
                     return False
                 if end is End.AWAITED:
                     awaited |= store != first or use.start_byte > first.name.start_byte
@@ -182,7 +235,7 @@ class Flow:
         parent = self.parents[name.id]
         if parent.type in ("assignment", "for_in_clause", "for_statement"):
             return parent.child_by_field_name("left") == name
-        return parent.type in _UNPACKING
+        return parent.type in _UNPACKING or is_parameter(name, self.parents)
 
     def _is_replaced(self, later: list[Node]) -> bool:
         """Whether the next use assigns a value that does not build on the present one."""
@@ -203,7 +256,7 @@ class Flow:
             return self._outline.meaning(value.named_children[0]) in ("dict", "list", "set")
         return value.type in _FRESH
 
-    def _follow(self, node: Node, shape: Shape) -> End | list[Store]:
+    def _follow(self, node: Node, shape: Shape) -> End | Returned | list[Store]:
         while self._steps > 0:
             self._steps -= 1
             step = self._step(node, shape)
@@ -226,6 +279,8 @@ class Flow:
             return self._passed(node, shape)
         if kind == "assignment" and parent.child_by_field_name("right") == node:
             return self._assigned(parent, shape)
+        if kind == "return_statement":
+            return Returned(parent, shape)
         if shape is not Shape.ONE:
             return self._container_step(node, parent, shape)
         if kind == "await":
@@ -262,8 +317,10 @@ class Flow:
             if above.type in _SEQUENCES:
                 return above, shape
             if above.type == "argument_list":
-                waiter = self._waiter(self.parents[above.id].named_children[0])
-                return End.AWAITED if waiter == "asyncio.gather" else End.READ
+                callee = self.parents[above.id].named_children[0]
+                if function := self._function(callee):
+                    return self._received(function, above, parent, Shape.ONE)
+                return End.AWAITED if self._waiter(callee) == "asyncio.gather" else End.READ
         operator = parent.child_by_field_name("operator")
         if operator and operator.type == "+" and kind == "binary_operator":
             return parent, shape
@@ -282,6 +339,10 @@ class Flow:
         if call.type != "call":
             return End.READ
         callee = call.named_children[0]
+        if function := self._function(callee):
+            return self._received(
+                function, holder, self.parents[node.id] if keyword else node, shape
+            )
         waiter = self._waiter(callee)
         if waiter == "asyncio.gather":
             return End.AWAITED if shape is Shape.ONE and not keyword else End.READ
@@ -303,6 +364,16 @@ class Flow:
         if len(path) == 2 and _ADDS.get(path[1]) is shape:
             return _into(callee.named_children[0], Shape.LIST, mutates=True)
         return End.READ
+
+    def _received(self, function: Node, arguments: Node, argument: Node, shape: Shape) -> Step:
+        declared = function.child_by_field_name("parameters")
+        self._steps -= arguments.named_child_count + (declared.named_child_count if declared else 0)
+        parameter = receiver(function, arguments, argument, self._data)
+        if parameter is None:
+            return End.READ
+        if parameter.type == "list_splat_pattern" and shape is Shape.ONE:
+            return _into(parameter.named_children[0], Shape.LIST)
+        return _into(parameter, shape)
 
     def _assigned(self, assignment: Node, shape: Shape) -> Step:
         if self.parents[assignment.id].type != "expression_statement":

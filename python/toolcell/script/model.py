@@ -35,7 +35,10 @@ class Script(Struct, frozen=True, kw_only=True):
     tool without blocking, and is `f` itself for anything else.
     """
     last_expression: tuple[int, int] | None = None
-    """Where in `code` the last statement is, in characters, if it is an expression."""
+    """Where in `code` the last statement is, in characters, if it is an expression.
+
+    The last statement of a `__main__` guard that ends the script counts.
+    """
     returns: bool = False
     """Whether there is a `return` outside any function."""
     words: frozenset[str] = frozenset()

@@ -6,6 +6,7 @@ import re
 from tree_sitter import Node
 
 from toolcell.contract import Notice
+from toolcell.script.batches import keep_as_iterators
 from toolcell.script.cleaning import clean
 from toolcell.script.model import Script
 from toolcell.script.outline import BUILTINS, Outline
@@ -19,6 +20,8 @@ _CALLED = re.compile(r"(?<![.\w])(\w++)\s*+\(")
 _NOTABLE = frozenset(
     {"__import__", "actions", "asyncio", "await", "def", "import", "mcp", "return", "toolcell"}
 )
+_GUARD = re.compile(rb"""__name__ *== *(["'])__main__\1""")
+_BATCHING = frozenset({"islice", "paginate", "while"})
 _INERT = BUILTINS | set(keyword.kwlist)
 _NO_VALUE = frozenset({"assignment", "augmented_assignment", "named_expression", "yield"})
 _DECLARATIONS = frozenset(
@@ -51,6 +54,8 @@ def prepare(text: str) -> Script:
     outline = Outline(root, data)
     sound = not root.has_error
     edits = find_edits(root, outline, words) if "await" in words or "asyncio" in words else []
+    if sound and words >= _BATCHING:
+        edits = sorted(edits + keep_as_iterators(root, outline))
     code = apply_edits(data, edits) if edits else data
     shift = sum(len(e.text) - e.drop for e in edits if e.offset < last.start_byte) if last else 0
     return Script(
@@ -66,6 +71,11 @@ def prepare(text: str) -> Script:
 
 
 def _last_expression(root: Node, statements: list[Node], data: bytes) -> Node | None:
+    if statements and not root.has_error and (guarded := _guarded(statements[-1], data)):
+        last = guarded[-1]
+        if last.type != "expression_statement" or last.named_children[0].type in _NO_VALUE:
+            return None
+        return None if breaks_line(last, data) else last
     if not statements or (last := statements[-1]).type != "expression_statement":
         return None
     if last.has_error or last.named_children[0].type in _NO_VALUE:
@@ -77,6 +87,14 @@ def _last_expression(root: Node, statements: list[Node], data: bytes) -> Node | 
     if root.has_error and (column or trusted_until(root, data) < last.end_byte):
         return None
     return None if row != last.end_point[0] and breaks_line(last, data) else last
+
+
+def _guarded(node: Node, data: bytes) -> list[Node]:
+    """The statements under `if __name__ == "__main__":`, if it has no other branch."""
+    if node.type != "if_statement" or len(branch := parts(node)) != 2:
+        return []
+    test, block = branch
+    return parts(block) if _GUARD.fullmatch(data, test.start_byte, test.end_byte) else []
 
 
 def _span(last: Node | None, data: bytes, code: bytes, shift: int) -> tuple[int, int] | None:

@@ -11,6 +11,7 @@ from toolcell.script.syntax import line_of, parts, plain_string, text_of
 
 _ROOT = re.compile(rb"\w{1,64}+(?=\.)")
 _IMPORTERS = frozenset({"__import__", "builtins.__import__", "importlib.import_module"})
+_ERRORS = ("ToolDenied.", "ToolError.")
 _TAKE_A_TOOL = frozenset({"call_tool", "paginate", "toolcell.call_tool", "toolcell.paginate"})
 
 
@@ -72,7 +73,7 @@ def _tool(meaning: str | None) -> tuple[Via, str] | None:
     if not meaning or "(" in meaning or ".__" in meaning:
         return None
     root, _, name = meaning.removeprefix("toolcell.").partition(".")
-    if root == "mcp" and name.count(".") == 1:
+    if root == "mcp" and name.count(".") == 1 and not name.startswith(_ERRORS):
         return "mcp", name
     if root == "actions" and name and "." not in name:
         return "actions", name

@@ -1,6 +1,7 @@
 """The guest's end of the line to the host: calls that start, and answers that come back."""
 
 import asyncio
+import functools
 import gc
 import json
 import sys
@@ -26,6 +27,10 @@ class ToolError(Exception):
     """A tool call failed."""
 
     __module__ = "builtins"
+
+    @functools.cached_property
+    def message(self) -> str:
+        return str(self)
 
 
 class ToolDenied(ToolError):

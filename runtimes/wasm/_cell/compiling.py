@@ -40,6 +40,17 @@ class _TopLevel(ast.NodeTransformer):
         return node
 
 
+def _last_block(tree: ast.Module) -> list[ast.stmt]:
+    """The script's statements, or those of the `__main__` guard that ends it."""
+    last = tree.body[-1] if tree.body else None
+    match last:
+        case ast.If(
+            ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]), _, []
+        ):
+            return last.body
+    return tree.body
+
+
 def compile_script(code: str, filename: str, last_at: int | None = None) -> CodeType:
     """Raises SyntaxError, or MemoryError or RecursionError for what nests too deeply.
 
@@ -50,9 +61,10 @@ def compile_script(code: str, filename: str, last_at: int | None = None) -> Code
         code = f"{code[:last_at]}{RESULT} = {code[last_at:]}"
         return compile(code, filename, "exec", flags, dont_inherit=True)
     tree = compile(code, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)
-    if tree.body and type(last := tree.body[-1]) is ast.Expr:
+    body = _last_block(tree)
+    if body and type(last := body[-1]) is ast.Expr:
         target = ast.copy_location(ast.Name(RESULT, ast.Store()), last)
-        tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
+        body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
     if "return" in code or "async" in code:
         _TopLevel().visit(tree)
     return compile(tree, filename, "exec", flags, dont_inherit=True)

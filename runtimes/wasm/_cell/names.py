@@ -5,13 +5,14 @@ import builtins
 import functools
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from _cell import calls
 from _cell.calls import ToolDenied, ToolError
 from _cell.loop import awaitable
+from _cell.pages import Pages, read
 
 _loads = json.loads
 
@@ -85,46 +86,24 @@ def later(function: Any) -> Any:
     return function
 
 
-class Pages:
-    """The items of every page. A page is read when its first item is needed."""
-
-    def __init__(self, items: Iterator[Any]) -> None:
-        self._items = items
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._items
-
-    def __next__(self) -> Any:
-        return next(self._items)
-
-    def __await__(self) -> Any:
-        return awaitable(list(self._items)).__await__()
-
-    async def __aiter__(self) -> Any:
-        for item in self._items:
-            yield item
-
-    def __repr__(self) -> str:
-        return "<pages, not yet read: use list(...) or a for loop>"
-
-
-def _items(via: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
-    seen = set()
-    while kwargs is not None:
-        items, kwargs = calls.call(via, name, args, kwargs, paged=True)
-        args = ()
-        if (following := json.dumps(kwargs, sort_keys=True)) in seen:
-            raise ToolError(f"{name} gave a cursor that it had given before, so paging stopped")
-        seen.add(following)
-        yield from items
-
-
 def paginate(tool: Any, /, *args: Any, **kwargs: Any) -> Pages:
     """Every item of a paged tool."""
     if not isinstance(tool, Tool | str):
         raise TypeError("paginate takes the tool itself, uncalled: paginate(mcp.server.tool, x=1)")
     target = tool._tc_target if isinstance(tool, Tool) else ("exact", tool)
-    return Pages(_items(*target, args, kwargs))
+    return Pages(read(*target, args, kwargs))
+
+
+def _help(subject: Any = None) -> None:
+    if isinstance(subject, Tool | str):
+        name = subject if isinstance(subject, str) else subject._tc_target[1]
+        print(calls.call("helper", "describe_tool", (name,), {}))
+    elif subject is None or isinstance(subject, Namespace):
+        print(calls.call("helper", "search_tools", ("",), {}))
+    else:
+        import pydoc
+
+        print(pydoc.plain(pydoc.render_doc(subject)))
 
 
 @functools.wraps(_loads)
@@ -147,11 +126,11 @@ def install() -> None:
     helpers |= {"call_tool": call_tool, "paginate": paginate}
     helpers |= {"ToolError": ToolError, "ToolDenied": ToolDenied}
     vars(toolcell).update(modules | helpers)
-    mcp.call_tool = call_tool
+    vars(mcp).update(call_tool=call_tool, ToolError=ToolError, ToolDenied=ToolDenied)
     modules["toolcell"] = toolcell
     sys.modules.update(modules)
     hooks = {"_tc_await": awaitable, "_tc_later": later}
-    vars(builtins).update(modules | helpers | hooks, asyncio=asyncio, json=json)
+    vars(builtins).update(modules | helpers | hooks, asyncio=asyncio, json=json, help=_help)
     json.loads = _forgiving_loads
 
 

@@ -121,3 +121,9 @@ def test_the_lists_of_gaps_are_true_of_the_installed_monty():
     assert lacking >= MISSING_BUILTINS
     assert lacking - MISSING_BUILTINS <= {"copyright", "credits", "license", "super", *NEWER}
     assert modules - {"__future__"} == BUNDLED
+
+
+@pytest.mark.parametrize("code", ["span * 1.5", "1.5 * span", "span / 1.5", "span *= 1.5"])
+async def test_scaling_a_duration_by_a_float_is_a_gap(monty, code):
+    ran = await monty(f"from datetime import timedelta\nspan = timedelta(1)\n{code}")
+    assert (ran.failure.kind, ran.failure.line) == ("unsupported", 3)

@@ -12,6 +12,40 @@ CORPUS = Path(__file__).parents[2] / "corpus"
 UNSUPPORTED = {"class_ordering", "class_property", "decorator_retry", "enum_status"}
 
 SCRIPTS = {
+    "named tuples in json": """
+import json
+from collections import namedtuple
+from json import dumps
+P = namedtuple("P", "a b")
+print(json.dumps([P(1, P(2, 3))], default=str), dumps({"p": P(1, 2)}, indent=1))
+print(json.dumps({1}, default=lambda value: P(1, 2)))
+""",
+    "durations from floats": """
+import datetime
+from datetime import timedelta
+for n in (1.5, -0.1, 2, 1e-6, 0.5, 2.5, 12345.678901):
+    print(timedelta(n), timedelta(hours=n, weeks=1), datetime.timedelta(microseconds=n))
+""",
+    "iso forms": """
+from datetime import date, datetime
+for text in ("20250101", "2025-W01-2", "2025W012", "2020-W53", "2025-W53", "20251301"):
+    try: print(date.fromisoformat(text))
+    except ValueError: print("bad")
+for text in ("20250101", "20250101T101112Z", "2025-01-01T1011+0530", "2025-01-01 10:11:12,5-03"):
+    print(datetime.fromisoformat(text))
+print(*map(date.fromisoformat, ["20250101"]), datetime.fromisoformat("2025-01-01T10:11:12.5+01:00"))
+""",
+    "stored iterators": """
+for it in (reversed([1, 2, 3]), zip("abc", "def"), enumerate("abc")):
+    print(next(it), list(it), next(it, None))
+print([*zip([1], [2])], dict(enumerate("a")))
+""",
+    "strict zip": """
+import time
+for sizes in ([1, 1], [1, 2], [2, 1], [1, 1, 2]):
+    try: print(list(zip(map(str, range(sizes[0])), *map(range, sizes[1:]), strict=True)))
+    except ValueError as error: print(error)
+""",
     "exception classes": """
 class Bad(ValueError):
     def __init__(self, row):

@@ -68,6 +68,10 @@ _ADMITTED = re.compile(
     r"|^cannot create '(?:object|property)' instances"
     r"|^Pattern\.\w+\(\) takes exactly one argument"
 )
+_SCALED = re.compile(
+    r"unsupported operand type\(s\) for "
+    r"(?:[*/]=?: 'datetime.timedelta' and 'float'|\*=?: 'float' and 'datetime.timedelta')"
+)
 _DUNDERS = _names("__cause__ __class__ __context__ __dict__ __doc__ __module__ __traceback__")
 
 
@@ -105,6 +109,8 @@ def missing_feature(exception: str, message: str) -> str | None:
     elif exception in ("NotImplementedError", "RuntimeError", "TypeError"):
         if "cannot suspend in this synchronous context" in message:
             return "a tool call, sleep or clock reading inside a builtin's callback"
+        if _SCALED.match(message):
+            return "multiplying or dividing a timedelta by a float"
         if found := _NOT_YET.match(message):
             return found[1]
         if _ADMITTED.search(message):

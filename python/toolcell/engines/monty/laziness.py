@@ -26,6 +26,7 @@ _METHODS_READ_ALL = frozenset(
 )
 _PASS_ON = frozenset({"enumerate", "filter", "map"})
 _DECISIVE = {"any": True, "all": False, "next": None}
+_LAZY = frozenset({"map", "paginate"})
 _CLOCK = frozenset({"now", "today", "utcnow", "time", "uuid4"})
 
 
@@ -63,8 +64,10 @@ def is_stepped(draft: Draft, node: Node) -> bool:
         if taker is None:
             return draft.parent(node).type in ("for_statement", "for_in_clause")
         path = draft.path(draft.callee(taker))
-        if path not in ("enumerate", "map"):
-            return path in ("next", "itertools.islice")
+        if path == "zip" and is_read_whole(draft, taker):
+            return True
+        if path not in ("enumerate", "map", "zip"):
+            return path in ("all", "any", "next", "itertools.islice")
         node = taker
     return False
 
@@ -181,12 +184,10 @@ def _stop_early(draft: Draft, node: Node, decisive: bool | None) -> None:
 
 
 def rewrite_iterators(draft: Draft, *, uses_host: bool) -> None:
-    for call in draft.calls_to("next"):
-        for source in arguments(call)[:1]:
-            is_call = source.type == "call"
-            if is_call and draft.path(draft.callee(source)) in ("enumerate", "reversed", "zip"):
-                draft.wrap(source, f"{draft.shim('iterators', 'once')}(")
-    if not uses_host and draft.script.words.isdisjoint(_CLOCK):
+    waits = uses_host or not draft.script.words.isdisjoint(_CLOCK)
+    stepping = _step_in_python(draft) if waits and draft.script.words & _LAZY else set()
+    _serve_next(draft, stepping)
+    if not waits:
         return
     for call in draft.calls_to("map"):
         if is_stepped(draft, call) or is_read_whole(draft, call):
@@ -195,9 +196,6 @@ def rewrite_iterators(draft: Draft, *, uses_host: bool) -> None:
     for call in draft.calls_to("filter"):
         if is_read_whole(draft, call):
             draft.replace(draft.callee(call), draft.shim("iterators", "filter_now"))
-    for call in draft.calls_to("enumerate"):
-        if is_stepped(draft, call) and draft.script.words & {"paginate", "map"}:
-            draft.replace(draft.callee(call), draft.shim("iterators", "Enumerate"))
     if "islice" in draft.script.words:
         for call in draft.nodes["call"]:
             if draft.path(draft.callee(call)) == "itertools.islice":
@@ -206,6 +204,44 @@ def rewrite_iterators(draft: Draft, *, uses_host: bool) -> None:
         for call in draft.calls_to(builtin):
             if any(_may_wait(draft, given) for given in arguments(call)):
                 draft.wrap(draft.callee(call), f"{draft.shim('iterators', 'keyed')}(")
+
+
+def _step_in_python(draft: Draft) -> set[Node]:
+    """Replace the builtins that `is_stepped` looks through or ends at. Returns their calls."""
+    shims = {call: "Enumerate" for call in draft.calls_to("enumerate") if is_stepped(draft, call)}
+    for builtin in ("all", "any", "zip"):
+        for call in draft.calls_to(builtin):
+            if all(given.type != "call" for given in arguments(call)):
+                continue
+            if builtin != "zip":
+                shims[call] = f"{builtin}_of"
+            elif is_stepped(draft, call):
+                shims[call] = "Zip"
+            elif is_read_whole(draft, call):
+                shims[call] = "zip_now"
+    for call, shim in shims.items():
+        draft.replace(draft.callee(call), draft.shim("iterators", shim))
+    return set(shims)
+
+
+def _serve_next(draft: Draft, iterators: set[Node]) -> None:
+    """`next` refuses the lists that Monty gives for `zip` and the like, and for `paginate`."""
+    if not (nexts := draft.calls_to("next")):
+        return
+    for builtin in ("enumerate", "reversed", "zip"):
+        for call in draft.calls_to(builtin):
+            if call not in iterators and not is_read_whole(draft, call):
+                draft.wrap(call, f"{draft.shim('iterators', 'once')}(")
+    if "paginate" in draft.script.words:
+        stored = [
+            call
+            for call in nexts
+            if any(given.type != "generator_expression" for given in arguments(call)[:1])
+        ]
+        for call in stored:
+            draft.replace(draft.callee(call), draft.shim("pages", "take"))
+        if stored:
+            draft.header.append((f"{draft.shim('pages', 'lists')}.tracked = True", None))
 
 
 def _may_wait(draft: Draft, argument: Node) -> bool:

@@ -42,14 +42,23 @@ _PATCHES = {
 _BUILTINS = {
     "callable": ("builtins", "is_callable"),
     "exit": ("errors", "leave"),
+    "help": ("tools", "describe"),
     "quit": ("errors", "leave"),
 } | {
     name: ("errors", name)
     for name in ("ConnectionError", "EnvironmentError", "IOError", "StopAsyncIteration")
 }
+_NAMED_TUPLES = frozenset({"NamedTuple", "isocalendar", "namedtuple"})
 _ADDED_METHODS = frozenset(
     {"flush", "isocalendar", "maketrans", "translate", "utcfromtimestamp", "utcnow", "write"}
 )
+
+
+def _patch(draft: Draft, path: str) -> tuple[str, str] | None:
+    """The shim that stands in for a module's member."""
+    if path == "json.dumps" and (draft.skills or draft.script.words & _NAMED_TUPLES):
+        return "library", "dumps"
+    return _PATCHES.get(path)
 
 
 def _imports(draft: Draft) -> Iterator[tuple[Node, str, list[tuple[str, str]]]]:
@@ -119,8 +128,8 @@ def _import(draft: Draft, module: str, name: str, alias: str, line: int) -> str:
         if not module and not alias:
             return f"{root} = _tc_{root}"
         return f"{alias or name} = {'.'.join([f'_tc_{root}', *steps])}"
-    if path in _PATCHES:
-        return f"{alias or name} = {draft.shim(*_PATCHES[path])}"
+    if patch := _patch(draft, path):
+        return f"{alias or name} = {draft.shim(*patch)}"
     if module:
         _check_member(draft, module, name, line)
     return f"{f'from {module} ' if module else ''}import {name}{f' as {alias}' if alias else ''}"
@@ -141,9 +150,9 @@ def rewrite_names(draft: Draft) -> None:
             module = draft.path(owner) if owner.type != "attribute" else ""
             if module not in BUNDLED and module not in STAND_INS:
                 _method(draft, node, name)
-            elif (path := f"{module}.{name}") in _PATCHES:
+            elif patch := _patch(draft, path := f"{module}.{name}"):
                 if module in ("asyncio", "json") or draft.text(owner) in draft.imported:
-                    draft.replace(node, draft.shim(*_PATCHES[path]))
+                    draft.replace(node, draft.shim(*patch))
             elif path not in checked:
                 checked.add(path)
                 _check_member(draft, module, name, line_of(node))
@@ -167,6 +176,7 @@ def rewrite_names(draft: Draft) -> None:
             draft.wrap(node, f"{draft.shim('builtins', 'extended')}(")
     for call in draft.calls_to("object"):
         draft.replace(draft.callee(call), draft.shim("builtins", "Object"))
+    _dates(draft)
     _typed_dicts(draft)
     _method_values(draft)
     if "re" in draft.script.words:
@@ -199,6 +209,27 @@ def is_ours(draft: Draft, node: Node) -> bool:
     return False
 
 
+def _dates(draft: Draft) -> None:
+    if "datetime" not in draft.script.words:
+        return
+    for call in draft.nodes["call"] if "timedelta" in draft.script.words else ():
+        if draft.path(callee := draft.callee(call)) in ("timedelta", "datetime.timedelta"):
+            values = [given.child_by_field_name("value") or given for given in arguments(call)]
+            if any(value.type != "integer" for value in values):
+                draft.replace(callee, draft.shim("dates", "duration"))
+    for node in draft.attributes.get("fromisoformat", ()):
+        if _reads_dates(draft, node) and (parse := draft.call_of(node)):
+            draft.wrap(field(parse, "arguments"), f"({draft.shim('dates', 'iso')}")
+
+
+def _reads_dates(draft: Draft, method: Node) -> bool:
+    owner = draft.path(field(method, "object")).removeprefix("datetime.")
+    return draft.text(field(method, "attribute")) == "fromisoformat" and owner in (
+        "date",
+        "datetime",
+    )
+
+
 def _typed_dicts(draft: Draft) -> None:
     """Calling a TypedDict makes a plain dict."""
     typed = {"TypedDict"}
@@ -225,10 +256,13 @@ def _method_values(draft: Draft) -> None:
         if node.type != "attribute" or is_ours(draft, node):
             continue
         owner, name = field(node, "object"), draft.text(field(node, "attribute"))
-        if not types_with(name) or draft.path(node) in _PATCHES:
+        if not types_with(name) or _patch(draft, draft.path(node)):
             continue
         if isinstance(getattr(builtins, draft.path(owner), None), type):
             draft.replace(node, f"(lambda _tc_o, *_tc_a: _tc_o.{name}(*_tc_a))")
         else:
-            draft.wrap(owner, f"(lambda _tc_o: lambda *_tc_a: _tc_o.{name}(*_tc_a))(")
+            given = (
+                f"{draft.shim('dates', 'iso')}(*_tc_a)" if _reads_dates(draft, node) else "*_tc_a"
+            )
+            draft.wrap(owner, f"(lambda _tc_o: lambda *_tc_a: _tc_o.{name}({given}))(")
             draft.splice(owner.end_byte, node.end_byte, "")

@@ -146,8 +146,10 @@ def _finish(draft: Draft) -> str:
             else:
                 draft.replace(node, "return _tc_finish(None)")
     if last := _last_expression(draft):
-        draft.surround(*last, "_tc_finish((", "))")
-        return ""
+        if parts(draft.root)[-1].type != "if_statement":
+            draft.surround(*last, "_tc_finish((", "))")
+            return ""
+        draft.surround(*last, "return _tc_finish((", "))")
     return "\n\n_tc_finish(None)"
 
 

@@ -1,0 +1,126 @@
+"""What `paginate` gives: a list that reads a page when one of its items is first needed."""
+
+import json
+import opcode
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice, tee
+from typing import Any
+
+from _cell import calls
+from _cell.loop import awaitable
+
+_iterencode = json.JSONEncoder.iterencode
+_ADD_IN_PLACE = bytes([opcode.opmap["BINARY_OP"], opcode._nb_ops.index(("NB_INPLACE_ADD", "+="))])
+
+
+def read(via: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
+    """The items of every page. After a failure it fails again, and never seems to have ended."""
+    failures = []
+
+    def items(args: Any, kwargs: Any) -> Iterator[Any]:
+        seen = set()
+        while kwargs is not None:
+            try:
+                page, kwargs = calls.call(via, name, args, kwargs, paged=True)
+                if (following := json.dumps(kwargs, sort_keys=True)) in seen:
+                    problem = "gave a cursor that it had given before, so paging stopped"
+                    raise calls.ToolError(f"{name} {problem}")
+            except Exception as error:
+                failures.append(error)
+                raise
+            args = ()
+            seen.add(following)
+            yield from page
+
+    def end() -> None:
+        if failures:
+            raise failures[0]
+
+    return chain(items(args, kwargs), iter(end, None))
+
+
+class Pages:
+    """Not a subclass of list, whose C code would take the items read so far for all of them."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._front: list[Any] = []
+        # A tee keeps only what can still be reached, so a loop over `paginate(...)` streams.
+        (self._rest,) = tee(items, 1)
+        json.JSONEncoder.iterencode = _iterencode_pages
+
+    def _filled(self, count: int | None = None) -> list[Any]:
+        self._front += islice(self._rest, count and max(count - len(self._front), 0))
+        return self._front
+
+    def __iter__(self) -> Iterator[Any]:
+        return chain(self._front[:], self._rest.__copy__())
+
+    def __next__(self) -> Any:
+        return self._front.pop(0) if self._front else next(self._rest)
+
+    def __bool__(self) -> bool:
+        return bool(self._filled(1))
+
+    def __len__(self) -> int:
+        return len(self._filled())
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, int) and key >= 0:
+            return self._filled(key + 1)[key]
+        is_bounded = isinstance(key, slice) and key.stop is not None
+        if is_bounded and min(key.start or 0, key.stop, key.step or 0) >= 0:
+            return self._filled(key.stop)[key]
+        return self._filled()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._filled()[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._filled()[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(list, name):
+            raise AttributeError(f"'list' object has no attribute {name!r}")
+        return getattr(self._filled(), name)
+
+    def __eq__(self, other: object) -> bool:
+        return self._filled() == other
+
+    def __add__(self, other: Any) -> Any:
+        return self._filled() + other
+
+    def __radd__(self, other: Any) -> Any:
+        if not isinstance(other, list):
+            return NotImplemented
+        # Python tries this before a list's own `+=`, which has to extend that list in place.
+        frame = sys._getframe(1)
+        if frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] == _ADD_IN_PLACE:
+            return NotImplemented
+        return other + self._filled()
+
+    def __reduce__(self) -> Any:
+        return list, (self._filled(),)
+
+    def __await__(self) -> Any:
+        return awaitable(self._filled()).__await__()
+
+    def __aiter__(self) -> Any:
+        return _each(iter(self))
+
+    def __repr__(self) -> str:
+        return repr(self._filled())
+
+
+async def _each(items: Iterator[Any]) -> Any:
+    for item in items:
+        yield item
+
+
+def _iterencode_pages(self: json.JSONEncoder, value: Any, _one_shot: bool = False) -> Any:
+    default = self.default
+    self.default = lambda other: list(other) if isinstance(other, Pages) else default(other)
+    try:
+        return _iterencode(self, value, _one_shot)
+    finally:
+        self.default = default
