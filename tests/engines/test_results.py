@@ -85,6 +85,30 @@ async def test_a_near_miss_gets_a_hint(run, code, hinted):
     assert result.usage.bytes_read == 0
 
 
+@pytest.mark.parametrize(
+    ("code", "hint"),
+    [
+        ("len(order)", "Define order in this script: nothing is kept between runs."),
+        ("shop.append(1)", "Define shop in this script: nothing is kept between runs."),
+        ("shop.add(1, 2)", "Did you mean mcp.shop?"),
+        ("math.floor(1.5)", "Add: import math"),
+        ("datetime.now()", "Add: from datetime import datetime"),
+        ("datetime.date.today()", "Add: import datetime"),
+        ("Decimal('1')", "Add: from decimal import Decimal"),
+        ("x = null", "Did you mean None?"),
+        ("try:\n    fail()\nexcept MCPError:\n    pass", "A failed tool call raises ToolError."),
+        ("import shop", "Its tools need no import: call mcp.shop.TOOL(...)."),
+        ("from shop import add", "Its tools need no import: call mcp.shop.TOOL(...)."),
+        ("a, b = asyncio.gather(add(1, 2), add(1, 2))", "Put await before asyncio.gather"),
+        ("asyncio.gather(add(1, 2))[0]", "Put await before asyncio.gather"),
+        ("len(asyncio.gather(add(1, 2)))", "Put await before asyncio.gather"),
+    ],
+)
+async def test_a_hint_names_the_likely_cause(run, code, hint):
+    error = (await run(code)).error
+    assert (error.hint or error.message).startswith(hint)
+
+
 async def test_a_script_cannot_claim_a_denial(run):
     assert (await run("raise ToolDenied('by policy')")).error.kind == "tool"
 

@@ -1,6 +1,7 @@
 """Turns a script's failure into an error that tells its author what to do next."""
 
 import re
+import sys
 
 from toolcell.broker import Entry, Journal, over_limit
 from toolcell.broker.door import NEEDS_RESULT
@@ -13,6 +14,17 @@ from toolcell.limits import Limits
 _MESSAGE, _HINT = 1000, 1200
 _MISREAD = ("KeyError", "TypeError", "AttributeError", "IndexError")
 _UNDEFINED = re.compile(r"name '(\w{1,100})' is not defined")
+_NO_MODULE = re.compile(r"No module named '(\w{1,100})")
+_UNAWAITED = re.compile(
+    r"\b(?:coroutine|_GatheringFuture|Task)'? (?:object|has no len)|await wasn't used with future"
+)
+_JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
+_HOMES = {
+    **dict.fromkeys(("date", "datetime", "timedelta", "timezone"), "datetime"),
+    **dict.fromkeys(("Counter", "defaultdict", "namedtuple"), "collections"),
+    "Decimal": "decimal",
+}
+_NOT_KEPT = "nothing is kept between runs."
 _NO_FILES = ("FileNotFoundError", "PermissionError", "EOFError")
 
 
@@ -41,17 +53,41 @@ def _shape_line(name: str, entry: Entry) -> str:
     return f"{name} returned {shape(entry.value)}"
 
 
+def _undefined(name: str, code: str, catalog: Catalog) -> str:
+    """How the script uses a name tells a misspelt tool from a variable of an earlier script."""
+    # The name comes first, so that the search is a plain scan for it.
+    start = rf"{name}(?<![\w.]{name})"
+    if name in _JSON_WORDS:
+        return f"Did you mean {_JSON_WORDS[name]}?"
+    is_module = re.search(rf"{start}\.(?:date|datetime|timedelta|timezone|UTC)\b", code)
+    if name in _HOMES and not is_module and re.search(rf"{start}[.(]", code):
+        return f"Add: from {_HOMES[name]} import {name}"
+    if name.endswith(("Error", "Exception")):
+        return "A failed tool call raises ToolError."
+    if name in sys.stdlib_module_names and re.search(rf"{start}\.\w", code):
+        return f"Add: import {name}"
+    if name in catalog.servers:
+        members = {use[1] for use in re.finditer(rf"{start}\.(\w+)", code)}
+        if any(tool.path == f"{name}.{m}" for tool in catalog.tools for m in sorted(members)[:50]):
+            return f"Did you mean mcp.{name}?"
+    elif re.search(rf"{start}\(|paginate\({name}\b", code) and (near := catalog.nearest(name)):
+        return f"Did you mean {near}? If an earlier script defined it: {_NOT_KEPT}"
+    return f"Define {name} in this script: {_NOT_KEPT}"
+
+
 def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
     if failure.exception == "NameError" and (name := _UNDEFINED.search(failure.message)):
-        near = catalog.nearest(name[1])
-        return near and f"Did you mean {near}?"
-    if "'coroutine' object" in failure.message:
-        return "Put await before the call to your async function."
+        return _undefined(name[1], journal.code, catalog)
+    if _UNAWAITED.search(failure.message):
+        return "Put await before asyncio.gather(...), a task, or a call to your async function."
     if failure.exception in _MISREAD:
         return _shapes(journal)
     if failure.exception in _NO_FILES:
         return "The sandbox has no files and no input. Use tools and `inputs`."
     if failure.exception == "ModuleNotFoundError":
+        module = _NO_MODULE.search(failure.message)
+        if module and module[1] in catalog.servers:
+            return f"Its tools need no import: call mcp.{module[1]}.TOOL(...)."
         return "Only the standard library is here, and nothing can be installed."
     return None
 
