@@ -43,6 +43,8 @@ _requests = {
     "mode": st.sampled_from(["write", "dry_run"]),
     "tenant": st.sampled_from(_TENANTS),
 }
+# How far the price that a script reads has moved since its dry run.
+_rises = st.sampled_from([1, 0])
 _picks = st.integers(0, 7)
 # On which call to the tool server, counted from the start of a step, the service dies.
 _crashes = st.sampled_from([None] * 4 + [1, 2])
@@ -74,8 +76,8 @@ class Lifecycle(RuleBasedStateMachine):
 
     def teardown(self):
         self._rig.wait(self._cell.close())
-        if self._store != "runs.db":
-            (self._rig.folder / self._store).unlink()
+        for copy in self._rig.folder.glob("n*.db*"):
+            copy.unlink()
 
     async def _start(self):
         self._cell = self._rig.cell(
@@ -140,9 +142,12 @@ class Lifecycle(RuleBasedStateMachine):
     def _has_runs(self):
         return any(run.id for run in self._runs[-4:])
 
-    @initialize(**_requests)
-    def begin(self, **request):
+    @initialize(**_requests, later=st.booleans(), rise=_rises)
+    def begin(self, later, rise, **request):
+        """Hypothesis leaves rules out at random, so a dry run would seldom be applied by chance."""
         self.execute(**request, crash=None)
+        if request["mode"] == "dry_run" and not later:
+            self._apply(*self._record(0), rise, False, None)
 
     @rule(**_requests, crash=_crashes)
     def execute(self, steps, engine, mode, tenant, crash):
@@ -192,10 +197,13 @@ class Lifecycle(RuleBasedStateMachine):
         return self._rig.wait(self._act(first_answer(), crash))
 
     @precondition(_has_runs)
-    @rule(pick=_picks, price=st.integers(1, 2), twice=st.booleans(), crash=_crashes)
-    def apply(self, pick, price, twice, crash):
+    @rule(pick=_picks, rise=_rises, twice=st.booleans(), crash=_crashes)
+    def apply(self, pick, rise, twice, crash):
         run, record = self._record(pick, lambda record: record.request.mode == "dry_run")
-        self._witness.price = price
+        self._apply(run, record, rise, twice, crash)
+
+    def _apply(self, run, record, rise, twice, crash):
+        self._witness.price += rise
         for call in record.result.calls:
             if (call.status, call.tool) == ("planned", "pay"):
                 self._payments.approve(run.site, call.arguments)
