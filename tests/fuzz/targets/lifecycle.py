@@ -175,7 +175,7 @@ class Lifecycle(RuleBasedStateMachine):
         decisions = []
         for call, approve in zip(record.result.pending, answers, strict=False):
             decisions.append(Decision(call.call_id, approve))
-            if approve:
+            if approve and call.tool == "pay":
                 site = self._asked_at.get((run.id, call.call_id), self._site)
                 self._payments.approve(site, call.arguments)
         decisions = decisions or [Decision("c1", True), Decision("c2", True)]
