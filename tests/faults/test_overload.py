@@ -64,8 +64,9 @@ async def test_endless_loops_give_way(server, engine):
     def demoted(process):
         return sum(os.getpriority(os.PRIO_PROCESS, one.id) > usual for one in process.threads())
 
-    async with runaways(server, engine, 6):
-        await until(lambda: server.total(demoted) >= 6)
+    loops = len(os.sched_getaffinity(0)) + 2
+    async with runaways(server, engine, loops):
+        await until(lambda: server.total(demoted) >= loops)
         for other in ("wasm", "monty") * 5:
             assert (await server.run("add(1, 2)", engine=other))["result"] == 3
             assert (await server.get("/healthz")).status == 200
