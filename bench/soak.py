@@ -122,7 +122,9 @@ async def soak(folder: Path, runs: int, seed: int) -> bool:
                 row = done, round(time.monotonic() - began), *samples[-1].values()
                 print(*(f"{value:>12}" for value in row), flush=True)
             problems = [f"{count} times: {what}" for what, count in wrong.items()]
-            problems += [f"logged: {line[:200]} … {line[-300:]}" for line in server.logged("error")[:10]]
+            problems += [
+                f"logged: {line[:200]} … {line[-300:]}" for line in server.logged("error")[:10]
+            ]
         sent = Counter(str(write["arguments"]) for write in shop.writes())
 
     writes = sum(kind in ("keyed write", "approval", "dry run") for kind in kinds)
