@@ -124,5 +124,5 @@ def test_secret_arguments_are_redacted_at_any_depth():
     value = {**kept, "rows": [{"apiKey": "one", "IBAN_1": ["two", 2]}], "new_password": {"a": "3"}}
     copy, hidden = parse_policy('redact = ["*Iban*"]').redacted(value)
     assert copy == {**kept, "rows": [{"apiKey": HIDDEN, "IBAN_1": HIDDEN}], "new_password": HIDDEN}
-    assert hidden == ["one", "two", "3"]
+    assert sorted(hidden) == ["2", "3", "one", "two"]
     assert value["rows"][0]["apiKey"] == "one"

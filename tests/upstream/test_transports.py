@@ -171,7 +171,7 @@ async def test_a_credential_in_a_listing_is_masked(client):
 
 
 @only("stdio")
-async def test_stderr_is_logged_masked_and_inert(client):
+async def test_stderr_is_logged_masked_and_inert(client, info_logs):
     with capture_logs() as events:
         await client.value("environment", {"stderr": f"\x1b[2Jkey {SECRET}"})
         await until(lambda: events)

@@ -2,12 +2,13 @@
 
 import mmap
 import os
-import queue
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
+from queue import SimpleQueue
 
 import structlog
 
@@ -17,7 +18,8 @@ from toolcell.engines.wasm.boundary import Instance
 from toolcell.engines.wasm.guest import Guest
 from toolcell.engines.wasm.settings import THREAD_STACK
 
-_LEAST_SPARE, _MOST_SPARE = 3, 8
+_LEAST_SPARE, _MOST_SPARE = 2, 8
+_ANSWER_FIRST = 0.0007
 _stack_size_lock = threading.Lock()
 
 
@@ -27,6 +29,10 @@ class _Worker(threading.Thread):
     faults_at_start = 0
     clock = 0
     demoted = False
+
+    def __init__(self, work: Callable[["_Worker"], None]) -> None:
+        super().__init__(target=work, args=(self,), name="toolcell-wasm", daemon=True)
+        self.inbox: SimpleQueue[Guest | None] = SimpleQueue()
 
     def computes_long(self) -> bool:
         if (guest := self.guest) is None or guest.waiting:
@@ -54,7 +60,8 @@ class Threads:
 
     def __init__(self, prepare: Callable[[], Instance]) -> None:
         self._prepare = prepare
-        self._guests: queue.SimpleQueue[Guest | None] = queue.SimpleQueue()
+        self._ready: list[_Worker] = []
+        self._queued: deque[Guest] = deque()
         self._lock = threading.Lock()
         self._workers: set[_Worker] = set()
         self._spare = 0
@@ -67,10 +74,20 @@ class Threads:
             if self._closed or not (self._spare or self._spawn()):
                 raise EngineUnavailable("no thread could be started for the script")
             self._spare -= 1
-        self._guests.put(guest)
+            if self._ready:  # The newest instance is still in the processor's caches.
+                self._ready.pop().inbox.put(guest)
+            else:
+                self._queued.append(guest)
+
+    def _next_guest(self, worker: _Worker) -> Guest | None:
+        with self._lock:
+            if self._queued or self._closed:
+                return self._queued.popleft() if self._queued else None
+            self._ready.append(worker)
+        return worker.inbox.get()
 
     def _spawn(self) -> bool:
-        worker = _Worker(target=lambda: self._work(worker), name="toolcell-wasm", daemon=True)
+        worker = _Worker(self._work)
         with _stack_size_lock:
             usual = threading.stack_size(THREAD_STACK)
             try:
@@ -105,7 +122,7 @@ class Threads:
         except Exception as error:
             structlog.get_logger("toolcell").error("wasm_instance_failed", error=str(error)[-300:])
         try:
-            if (guest := self._guests.get()) is None:
+            if (guest := self._next_guest(worker)) is None:
                 return False
             worker.cpu_at_start, worker.guest = time.thread_time(), guest
             outcome = Outcome(failure=Failure(kind="internal", message="The sandbox failed."))
@@ -125,6 +142,8 @@ class Threads:
                 stays = not (worn or self._closed or self._spare >= _MOST_SPARE)
                 self._spare += stays
             guest.finish(outcome)
+            if self._ready:  # Unmapping would hold up the thread that is sending the answer.
+                time.sleep(_ANSWER_FIRST)
             return stays
         finally:
             if instance is not None:
@@ -148,7 +167,7 @@ class Threads:
         with self._lock:
             self._closed = True
             workers = list(self._workers)
-        for _ in workers:
-            self._guests.put(None)
+            while self._ready:
+                self._ready.pop().inbox.put(None)
         for worker in workers:
             worker.join()
