@@ -5,7 +5,7 @@ SECONDS ?= 600
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: setup runtime demo lint test test-slow test-postgres test-node test-browser test-model
-.PHONY: fuzz fuzz-ci bench pin
+.PHONY: fuzz fuzz-ci bench soak pin
 
 setup: $(VENV)/.installed
 
@@ -67,6 +67,9 @@ fuzz-ci: runtime $(VENV)/schemathesis/.installed
 # For example: make bench ARGS="--only wasm http --peer-python /path/to/python3.13"
 bench: runtime
 	$(BIN)/python -m bench.speed $(ARGS)
+
+soak: runtime
+	$(BIN)/python -m bench.soak --runs 100000
 
 # Resolves the newest versions that pyproject.toml allows.
 pin:

@@ -251,7 +251,7 @@ async def test_closing_the_steps_cancels_the_model_call(cell, model):
     ],
     ids=["error", "detail", "200", "403"],
 )
-async def test_the_model_key_is_in_no_reply_or_log(client, model, caplog, reply):
+async def test_the_model_key_is_in_no_reply_or_log(client, model, caplog, reply, info_logs):
     model.plan(reply)
     with capture_logs() as logs, caplog.at_level("DEBUG"):
         error = await refusal(Agent(client))

@@ -127,6 +127,11 @@ def _monotonic(peer: Peer, args: Any, results: Any) -> None:
     results[0].kind, results[0].of.u64 = _U64, peer.elapsed_ns()
 
 
+def _nothing(peer: Peer, args: Any, results: Any) -> None:
+    results[0].kind = library.WASMTIME_COMPONENT_LIST.value
+    ffi.wasmtime_component_vallist_new_empty(ctypes.byref(results[0].of.list))
+
+
 _OURS = {
     "stdout": _raw(lambda peer, args, _: peer.write("stdout", _take(args[0], MAX_MESSAGE))),
     "stderr": _raw(lambda peer, args, _: peer.write("stderr", _take(args[0], MAX_MESSAGE))),
@@ -134,7 +139,7 @@ _OURS = {
         lambda peer, args, results: _put(results[0], peer.exchange(_take(args[0], MAX_MESSAGE)))
     ),
 }
-_MONOTONIC = _raw(_monotonic)
+_MONOTONIC, _NOTHING = _raw(_monotonic), _raw(_nothing)
 
 
 def _instant(nanoseconds: int) -> Record:
@@ -150,8 +155,8 @@ def _entropy(_: object, size: int) -> bytes:
 
 
 _WASI_FUNCTIONS: dict[str, dict[str, Any]] = {
-    "cli/environment": {"get-environment": lambda _: [], "get-arguments": lambda _: []},
-    "filesystem/preopens": {"get-directories": lambda _: []},
+    "cli/environment": {"get-environment": _NOTHING, "get-arguments": _NOTHING},
+    "filesystem/preopens": {"get-directories": _NOTHING},
     "random/random": {"get-random-bytes": _entropy},
     "clocks/monotonic-clock": {"now": _MONOTONIC, "resolution": lambda _: 1},
     "clocks/wall-clock": {
