@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -77,13 +78,30 @@ async def cores(rounds: int, peer: str | None) -> AsyncIterator[Row]:
                 check(answers, [2999997] * 4)
                 return [time.perf_counter() - began]
 
-            took = await interleave({"one": partial(on, 1), "two": partial(on, 2)}, rounds, 1)
-    ratio = took["one"].median / took["two"].median
+            async def native(count: int, _: int) -> list[float]:
+                pinned = f"import os\nos.sched_setaffinity(0, {allowed[:count]})\n"
+                code = pinned + _SPIN.replace("1_000_000", "4_000_000")
+                began = time.perf_counter()
+                await asyncio.gather(
+                    *(stage.output_of(sys.executable, "-c", code) for _ in range(4))
+                )
+                return [time.perf_counter() - began]
+
+            contenders = {f"{f.__name__} {n}": partial(f, n) for f in (on, native) for n in (1, 2)}
+            took = await interleave(contenders, rounds, 1)
+    ratio = took["on 1"].median / took["on 2"].median
     yield Row(
         "CPU-bound runs on two cores",
-        str(took["two"]),
-        f"one core: {took['one']}",
+        str(took["on 2"]),
+        f"one core: {took['on 1']}",
         ratio,
         None,
         1.7,
+    )
+    one, two = took["native 1"], took["native 2"]
+    yield Row(
+        "The same for native Python processes",
+        str(two),
+        f"one core: {one}",
+        one.median / two.median,
     )

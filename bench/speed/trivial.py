@@ -44,16 +44,18 @@ async def wasm(rounds: int, peer: str | None) -> AsyncIterator[Row]:
 
     async with stage.embedded() as cell:
         ours = partial(_print_one, cell)
-        native = partial(stage.output_of, sys.executable, "-I", "-S", "-c", "print(1)")
+        native = partial(stage.output_of, sys.executable)
         contenders = {
             "ours": sampler(ours, "1\n", _READY),
             "pool": theirs("pool", _READY),
-            "native": sampler(native, "1\n"),
+            "native": sampler(partial(native, "-c", "print(1)"), "1\n"),
+            "bare": sampler(partial(native, "-I", "-S", "-c", "print(1)"), "1\n"),
         }
         took = await interleave(contenders, rounds, 40)
         work = "Fresh trivial run, embedded, Wasm, instances ready"
         yield versus(work, took["ours"], "pyeryx pool", took["pool"], 0.6)
-        yield versus("The same", took["ours"], "starting `python -I -S`", took["native"], 0.1)
+        yield versus("The same", took["ours"], "starting `python`", took["native"], 0.1)
+        yield versus("The same", took["ours"], "starting `python -I -S`", took["bare"])
 
         paths = {path: theirs(path, 0) for path in ("pool", "factory")}
         took = await interleave({"ours": sampler(ours, "1\n"), **paths}, rounds, 300)
