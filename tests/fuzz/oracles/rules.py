@@ -81,6 +81,7 @@ class Rules:
         self._called.add(((tenant, ask.session), (server, tool)))
         quotas = {(tenant, key): t["quota"] for key, t in tables.items() if "quota" in t}
         if any(self._used[key] >= most for key, most in quotas.items()):
+            counts.subtract([*tables, *["writes"] * write])  # A refused call uses up nothing.
             return "denied", None
         self._used.update(list(quotas))
         return "ok", sent
