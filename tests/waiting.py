@@ -1,6 +1,7 @@
 """Waiting for something that another process does."""
 
 import asyncio
+import inspect
 
 
 async def until(condition, within=30):
@@ -8,7 +9,7 @@ async def until(condition, within=30):
     async with asyncio.timeout(within):
         while True:
             value = condition()
-            if value := (await value if asyncio.iscoroutine(value) else value):
+            if value := (await value if inspect.isawaitable(value) else value):
                 return value
             await asyncio.sleep(0.02)
 

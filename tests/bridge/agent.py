@@ -1,6 +1,5 @@
 """An agent as users write one: the official client, and a list of messages that grows."""
 
-import asyncio
 import contextlib
 import json
 import os
@@ -36,13 +35,6 @@ async def bridged(cell, model_url, **options):
         openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=token(), max_retries=0) as client,
     ):
         yield client
-
-
-async def until(condition):
-    """Wait, with a bound, for something that has no event."""
-    async with asyncio.timeout(30):
-        while not condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
 
 
 class Agent:

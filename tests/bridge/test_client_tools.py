@@ -6,9 +6,10 @@ import json
 import openai
 import pytest
 
-from tests.bridge.agent import Agent, bridged, outputs, roles, token, tool, until
+from tests.bridge.agent import Agent, bridged, outputs, roles, token, tool
 from tests.bridge.model_double import Reply, call, failure, script
 from tests.bridge.setups import *  # noqa: F403
+from tests.waiting import until
 from toolcell.bridge.messages import bound_id
 from toolcell.contract import Grant
 from toolcell.service import Toolcell

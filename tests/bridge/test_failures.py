@@ -8,8 +8,9 @@ import openai
 import pytest
 from structlog.testing import capture_logs
 
-from tests.bridge.agent import MODEL_KEY, Agent, bridged, outputs, until
+from tests.bridge.agent import MODEL_KEY, Agent, bridged, outputs
 from tests.bridge.model_double import NAME, ModelDouble, Raw, Reply, failure, script
+from tests.waiting import until
 from toolcell.bridge import Bridge, BridgeOptions
 from toolcell.contract import Grant
 from toolcell.record import Filter

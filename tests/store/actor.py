@@ -6,7 +6,8 @@ import resource
 import signal
 import sys
 
-from tests.store.samples import Quota, record, running, until, write
+from tests.store.samples import Quota, record, running, write
+from tests.waiting import until
 from toolcell.store import QuotaExceeded, Store, StoreError, Unavailable, quotas
 
 

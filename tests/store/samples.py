@@ -1,7 +1,6 @@
 """Records, writes and approvals to store."""
 
 import asyncio
-import inspect
 from datetime import UTC, datetime, timedelta
 
 from msgspec import Struct
@@ -69,16 +68,6 @@ async def paused(store, calls=("c1",), seconds=3600, state=b"journal", **fields)
         )
     await store.pause(lease, run, state, [approval(call) for call in calls], later(seconds))
     return run
-
-
-async def until(check, seconds=30):
-    """Poll for what background work will bring about."""
-    async with asyncio.timeout(seconds):
-        while True:
-            value = check()
-            if value := await value if inspect.isawaitable(value) else value:
-                return value
-            await asyncio.sleep(0.02)
 
 
 async def race(attempts, *refusals):

@@ -3,18 +3,8 @@ import asyncio
 import pytest
 
 from tests.databases import sql
-from tests.store.samples import (
-    YES,
-    approval,
-    ended,
-    later,
-    paused,
-    race,
-    record,
-    running,
-    until,
-    write,
-)
+from tests.store.samples import YES, approval, ended, later, paused, race, record, running, write
+from tests.waiting import until
 from toolcell.contract import Decision
 from toolcell.record import Record
 from toolcell.store import Conflict, Lease, LeaseLost

@@ -3,7 +3,8 @@ import asyncio
 import pytest
 
 from tests.databases import connect, outage, sql
-from tests.store.samples import ended, record, running, until, write
+from tests.store.samples import ended, record, running, write
+from tests.waiting import until
 from toolcell.store import Store, Unavailable, database, engines
 
 

@@ -8,7 +8,8 @@ import psutil
 import pytest
 
 from tests.databases import sql
-from tests.store.samples import Quota, running, until, write
+from tests.store.samples import Quota, running, write
+from tests.waiting import until
 from toolcell.store import Lease, QuotaExceeded, Store
 
 pytestmark = pytest.mark.slow

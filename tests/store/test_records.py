@@ -5,7 +5,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.databases import sql
-from tests.store.samples import YES, approval, ended, later, paused, record, running, until, write
+from tests.store.samples import YES, approval, ended, later, paused, record, running, write
+from tests.waiting import until
 from toolcell.contract import Decision
 from toolcell.record import Filter, new_run_id
 from toolcell.store import Conflict, Store, StoreError, backlog, states, upkeep

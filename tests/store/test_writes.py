@@ -3,18 +3,8 @@ import asyncio
 import pytest
 
 from tests.databases import sql
-from tests.store.samples import (
-    YES,
-    Quota,
-    approval,
-    ended,
-    later,
-    paused,
-    race,
-    running,
-    until,
-    write,
-)
+from tests.store.samples import YES, Quota, approval, ended, later, paused, race, running, write
+from tests.waiting import until
 from toolcell.contract import Decision
 from toolcell.store import Conflict, LeaseLost, NotApproved, QuotaExceeded
 

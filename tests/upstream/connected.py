@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import inspect
 import json
 
 from toolcell.limits import MIB
@@ -37,13 +36,3 @@ async def connected(table: str, *, relist: float = 600, on_change=None):
     policy = parse_policy("version = 1\n" + table, env={"SHOP_TOKEN": SECRET})
     async with Upstreams(policy, relist=relist, on_change=on_change) as upstreams:
         yield Client(upstreams, next(iter(policy.servers)))
-
-
-async def until(condition):
-    """Wait for a condition, plain or async, that no event announces."""
-    async with asyncio.timeout(30):
-        while True:
-            holds = condition()
-            if await holds if inspect.isawaitable(holds) else holds:
-                return
-            await asyncio.sleep(0.01)

@@ -12,7 +12,8 @@ from aiohttp import web
 
 from tests.servers import rogue
 from tests.servers.launch import free_port
-from tests.upstream.connected import SECRET, connected, until
+from tests.upstream.connected import SECRET, connected
+from tests.waiting import until
 from toolcell.limits import KIB, MIB
 from toolcell.upstream import NotSent, TooLarge, Unanswered, framing, handshake, upstream, upstreams
 

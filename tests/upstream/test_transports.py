@@ -7,7 +7,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from tests.servers.launch import KINDS, Shop
-from tests.upstream.connected import SECRET, connected, until
+from tests.upstream.connected import SECRET, connected
+from tests.waiting import until
 from toolcell.limits import KIB, MIB
 from toolcell.upstream import NotSent, TooLarge, Unanswered, links
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 
 from toolcell.contract import Error, Refused
 from toolcell.limits import GIB
-from toolcell.service.attempt import Attempt
+from toolcell.service.attempt import SHUT_DOWN, Attempt
 from toolcell.service.memory import default_max_memory, private_bytes, trim_heap
 from toolcell.service.settings import Settings
 
@@ -116,7 +116,7 @@ class Admission:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), timeout)
             for attempt in list(self.attempts):
-                attempt.stop(Error("interrupted", "The service shut down during the run."))
+                attempt.stop(SHUT_DOWN)
                 attempt.hurry()
             timeout = _LOOK_EVERY
         if self._watcher is not None:

@@ -21,6 +21,8 @@ _SMALL_RESULTS = 100_000
 # A run that lasts this long gets its row in the store, to be seen and cancelled from any replica.
 _VISIBLE_AFTER = 1.0
 
+SHUT_DOWN = Error("interrupted", "The service shut down during the run.")
+
 _log = structlog.get_logger("toolcell")
 
 
@@ -87,7 +89,7 @@ class Attempt:
         except asyncio.CancelledError:
             task.uncancel()
             if not self._host.stopped:
-                self.stop(Error("interrupted", "The service shut down during the run."))
+                self.stop(SHUT_DOWN)
         return outcome
 
     async def _execute(self) -> Outcome:
