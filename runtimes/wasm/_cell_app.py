@@ -1,28 +1,38 @@
-"""The exports. What this module imports is in the snapshot that each run starts from."""
+"""The exports. What this module imports is in the snapshot that each run starts from.
+
+The order here keeps what every run touches close together, and apart from what few do.
+"""
 
 import random
 
 import wit_world
-from _cell import ambient, heap, library, runner
+from _cell import heap, library
 
 library.keep_standard_library()
-runner.install()
-for _ in range(8):  # Lets CPython specialise the bytecode of the common path.
-    runner.rehearse()
+heap.plug_holes()
 
-# componentize-py reseeds `random` on the first call, slowly. Each run seeds it anyway.
-_seed, random.seed = random.seed, lambda: None
+from _cell import ambient, calls, runner  # noqa: E402
+
+runner.install()
+_seed = random.seed
 
 
 class WitWorld(wit_world.WitWorld):
+    def __init__(self) -> None:
+        """The last code to run before the snapshot."""
+        for _ in range(64):  # Lets CPython specialise the bytecode of the common path.
+            runner.rehearse()
+        # componentize-py reseeds `random` on the first call, slowly. Each run seeds it anyway.
+        random.seed = lambda: None
+        heap.make_immortal(runner.spare)
+        heap.settle()
+
     def warm(self, unused: str) -> str:
         random.seed = _seed
-        ambient.connect(wit_world.stdout, wit_world.stderr)
         runner.rehearse()
+        ambient.connect(wit_world.stdout, wit_world.stderr)
+        calls.wire.send = wit_world.exchange
         return ""
 
     def run(self, job: str) -> str:
         return runner.run(job)
-
-
-heap.settle()

@@ -6,11 +6,10 @@ import gc
 import json
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
-import wit_world
-
-from _cell.values import to_json
+from _cell.values import to_json, to_message
 
 SCRIPT = "<script>"
 NO_CALL = -1
@@ -19,8 +18,9 @@ _LARGE = 200_000
 _BATCH = 1_000_000
 _MAX_ARGUMENTS = 1024 * 1024
 
+_REHEARSED = '[1,null,{"e":"f"}]'
+
 _decode = json.JSONDecoder().raw_decode
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class ToolError(Exception):
@@ -66,6 +66,7 @@ class _Wire:
     """Calls are held until the script next waits, so that gathered ones cross together."""
 
     def __init__(self) -> None:
+        self.send: Callable[[str], str] = lambda message: _REHEARSED
         self.count = 0
         self.starts: list[dict[str, Any]] = []
         self.held = 0
@@ -88,12 +89,12 @@ class _Wire:
         return self.count
 
     def exchange(self, wait: dict[str, Any] | None) -> Any:
-        message = _encode({"start": self.starts, "cancel": self.cancels, "wait": wait})
+        message = to_message({"start": self.starts, "cancel": self.cancels, "wait": wait})
         self.starts, self.cancels, self.held, self.clock = [], [], 0, None
-        answer = wit_world.exchange(message)
+        answer = self.send(message)
         if answer.isdigit():
             bytes(int(answer) + 64)  # Raises MemoryError unless there is room for the answer.
-            answer = wit_world.exchange("")
+            answer = self.send("")
         if len(answer) < _LARGE or not gc.isenabled():
             return _decode(answer)[0]
         # Parsed JSON has no cycles, so the collector would walk these rows for nothing.

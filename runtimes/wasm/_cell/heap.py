@@ -1,27 +1,77 @@
 """Arranges the heap so that a run dirties few of the snapshot's pages. Each one costs a copy."""
 
+import contextlib
 import gc
-from functools import partial
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from pathlib import Path
+from types import CodeType
 
 _CLEAR_STRETCH = 128 * 1024
-_plugs: list[object] = [None] * 100_000
+_BYTES_OVERHEAD = 21
+_plugs: list[object] = [None] * 60_000
+
+
+def _plug(size: int, stretch: int, slot: int) -> int:
+    """Take blocks of this size until they come out side by side. Gives the next free slot."""
+    first = start = last = 0
+    while last - start < stretch:
+        _plugs[slot] = bytes(size - _BYTES_OVERHEAD) if size > _BYTES_OVERHEAD else object()
+        if (address := id(_plugs[slot])) != last + size:
+            first, start = slot, address
+        slot, last = slot + 1, address
+    while stretch == _CLEAR_STRETCH and slot > first:
+        slot -= 1
+        _plugs[slot] = None
+    return slot
+
+
+def plug_holes() -> None:
+    """Importing leaves holes on nearly every page, and malloc would scatter a run among them."""
+    gc.collect()
+    slot = _plugs.index(None)
+    # A large block goes in the smallest hole that fits, and a small one in a hole of its own size.
+    for size in (4096, 1024, 256):
+        slot = _plug(size, _CLEAR_STRETCH, slot)
+    for size in range(240, 0, -16):
+        slot = _plug(size, 4 * size, slot)
+
+
+def _held_by(thing: object) -> Iterator[object]:
+    yield from gc.get_referents(thing)
+    # The collector does not look into code, nor at keys that are all strings.
+    if type(thing) is CodeType:
+        yield from (thing.co_consts, thing.co_names, thing.co_name, thing.co_qualname)
+    elif isinstance(thing, dict):
+        yield from dict.keys(thing)
+
+
+def make_immortal(*spared: object) -> None:
+    """To use a mortal object is to write its reference count. None of these is ever freed."""
+    path = next(Path(__file__).parents[1].glob("_immortal.*.so"))
+    loader = ExtensionFileLoader("_immortal", str(path))
+    gc.collect()
+    left_out = {id(thing) for thing in (*spared, spared, _plugs)}
+    wave = [thing for thing in gc.get_objects() if id(thing) not in left_out]
+    while wave:
+        sys.to_make_immortal = wave
+        with contextlib.suppress(SystemError):
+            loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
+        assert sys._is_immortal(wave[0])
+        wave = [
+            held
+            for thing in wave
+            for held in _held_by(thing)
+            if not sys._is_immortal(held) and id(held) not in left_out
+        ]
+    del sys.to_make_immortal
 
 
 def settle() -> None:
     """Call last, before the snapshot."""
-    gc.collect()
-    # malloc takes the smallest hole first, and importing has left holes on nearly every page.
-    # Plug them, from large to small, until what is allocated comes out side by side.
-    sizes = {size: partial(bytes, size) for size in (4000, 1000, 200, 60, 20)} | {0: object}
-    slots = iter(range(len(_plugs)))
-    for size, allocate in sizes.items():
-        start = last = 0
-        for slot in slots:
-            _plugs[slot] = allocate()
-            address = id(_plugs[slot])
-            start, last = start if 0 < address - last <= size + 96 else address, address
-            if last - start >= _CLEAR_STRETCH:
-                break
+    plug_holes()
+    plug_holes()  # Those that its own variables left.
     # A collection that walked the snapshot would write to every page of it.
     gc.freeze()
     gc.set_threshold(20_000)

@@ -13,9 +13,10 @@ from zoneinfo import _common, _tzpath
 
 # Imported once, here. Any other module is unpacked by the run that imports it.
 _READY = """
-    base64 bisect calendar collections contextlib copy csv dataclasses datetime decimal difflib
-    enum fractions functools hashlib heapq itertools math operator pprint re statistics string
-    textwrap typing unicodedata urllib.parse uuid _strptime encodings.ascii encodings.latin_1
+    asyncio base64 bisect calendar collections concurrent.futures.thread contextlib copy csv
+    dataclasses datetime decimal difflib enum fractions functools hashlib heapq itertools json math
+    operator pprint re statistics string textwrap typing unicodedata urllib.parse uuid _strptime
+    encodings.ascii encodings.latin_1
 """
 _LEFT_OUT = {"test", "idlelib", "tkinter", "turtledemo", "ensurepip", "venv", "site-packages"}
 
@@ -46,13 +47,8 @@ def _open_zone(key: str) -> io.BytesIO:
     return io.BytesIO(_zones[key])
 
 
-def keep_standard_library() -> None:
-    """Call before the snapshot, while the files can still be read."""
-    for name in _READY.split():
-        importlib.import_module(name)
-
-    root = Path("/python")
-    for path in sorted(root.rglob("*.py")):
+def _keep(root: Path, pattern: str) -> None:
+    for path in sorted(root.glob(pattern)):
         parts = path.relative_to(root).with_suffix("").parts
         package = parts[-1] == "__init__"
         name = ".".join(parts[:-1] if package else parts)
@@ -60,7 +56,17 @@ def keep_standard_library() -> None:
             code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
             _modules[name] = (package, zlib.compress(marshal.dumps(code)))
 
-    tzdata = Path(__file__).parents[1] / "tzdata"
+
+def keep_standard_library() -> None:
+    """Call before the snapshot, while the files can still be read."""
+    for name in _READY.split():
+        importlib.import_module(name)
+    guest = Path(__file__).parents[1]
+    # Imported from source, each of our functions would lie on a page of its own, among litter.
+    _keep(guest, "_cell/*.py")
+    _keep(Path("/python"), "**/*.py")
+
+    tzdata = guest / "tzdata"
     distinct: dict[bytes, bytes] = {}
     for key in (tzdata / "zones").read_text().split():
         data = (tzdata / "zoneinfo" / key).read_bytes()

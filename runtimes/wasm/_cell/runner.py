@@ -13,13 +13,12 @@ from typing import Any
 
 from _cell import ambient, calls, loop, names, report
 from _cell.compiling import RESULT, Return, compile_script
-from _cell.values import NotJson, sendable, to_json
+from _cell.values import NotJson, sendable, to_json, to_message
 
 _decode = json.JSONDecoder().raw_decode
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
-_REHEARSAL = json.dumps(["x = [2]\nprint(x[0] + 1)", None, 8, 2**52, 32768, {}, [], [], {}])
-_spare = [bytes(16_384)]  # Room in which to report a MemoryError.
+_REHEARSAL = json.dumps(["print(mcp.a.b(c='d'))", None, 0, 2**52, 32768, {}, ["a"], [], {}])
+spare = [bytes(16_384)]  # Room in which to report a MemoryError.
 
 
 def _finish(value: Any) -> Any:
@@ -110,7 +109,7 @@ def _outcome(
             return {"failure": {"kind": "contract", "message": sendable(message[:500])}}
         _tidy(source)
     except BaseException as error:
-        _spare.clear()
+        spare.clear()
         if isinstance(error, MemoryError):
             vars(main).clear()
         # Calls that the host has not heard of yet are listed, but not made.
@@ -129,9 +128,11 @@ def run(job: str) -> str:
     calls.flush()
     if report.notices:
         outcome["warnings"] = report.notices
-    return _encode(outcome) if outcome else "{}"
+    return to_message(outcome) if outcome else "{}"
 
 
 def rehearse() -> None:
-    """Take the common path once. Nobody reads what it prints."""
+    """Take the common path once, before the wire is connected. Nobody reads what it prints."""
     run(_REHEARSAL)
+    calls.wire.count = 0
+    del names.mcp.a, sys.modules["mcp.a"]

@@ -8,7 +8,7 @@ import enum
 import fractions
 import json
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 _AS_TEXT = (decimal.Decimal, uuid.UUID, fractions.Fraction, datetime.timedelta)
@@ -59,7 +59,16 @@ def _plain(value: Any) -> Any:
     return _plain(_simplify(value))
 
 
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, ensure_ascii=False).encode
+def _encoder(quote: Callable[[str], str]) -> Callable[[Any], str]:
+    """For plain values. `JSONEncoder` would make its C encoder anew on each call."""
+    chunks = json.encoder.c_make_encoder(
+        None, _simplify, quote, None, ":", ",", False, False, False
+    )
+    return lambda value: "".join(chunks(value, 0))
+
+
+_encode = _encoder(json.encoder.encode_basestring)
+to_message = _encoder(json.encoder.encode_basestring_ascii)
 
 
 def to_json(value: Any) -> str:

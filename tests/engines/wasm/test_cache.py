@@ -49,11 +49,12 @@ def test_a_cache_that_cannot_be_made_names_the_setting(tmp_path, monkeypatch):
         cache.load_runtime(new_engine())
 
 
-def test_the_key_follows_the_guest(tmp_path, monkeypatch):
+@pytest.mark.parametrize("source", ["_cell/calls.py", "guest.wit", "_immortal.wat"])
+def test_the_key_follows_the_guest(tmp_path, monkeypatch, source):
     before = cache.cache_key()
     monkeypatch.setattr(cache, "RUNTIMES", shutil.copytree(cache.RUNTIMES, tmp_path / "runtimes"))
     assert cache.cache_key() == before
-    with (tmp_path / "runtimes/wasm/_cell/calls.py").open("a") as file:
+    with (tmp_path / "runtimes/wasm" / source).open("a") as file:
         file.write("\n")
     assert cache.cache_key() != before
 

@@ -147,3 +147,25 @@ print(len(set(rows)), add(1, 2), await add(3, 4))
     assert len({(result.usage.fuel, result.stdout) for result in results[1:]}) == 1
     assert results[1].status == "ok"
     assert not results[1].usage.fuel_estimated
+
+
+async def test_the_snapshot_is_immortal_and_what_a_script_makes_is_not(wasm):
+    result = await wasm("""
+import decimal, gc, sys, weakref
+class Node: pass
+node = json.kept = Node()
+node.itself, gone = node, weakref.ref(node)
+del node
+gc.collect()
+held = gone() is not None
+del json.kept
+gc.collect()
+ready = [json.dumps, json.dumps.__code__.co_consts, decimal.Decimal, paginate, vars(asyncio)]
+[all(map(sys._is_immortal, ready)), sys._is_immortal(Node), held, gone() is None]
+""")
+    assert result.result == [True, False, True, True]
+
+
+async def test_the_rehearsal_leaves_no_server_behind(wasm):
+    result = await wasm("import sys\n['a' in vars(mcp), 'mcp.a' in sys.modules]")
+    assert result.result == [False, False]

@@ -6,11 +6,13 @@ wasmtime-py shares one slot for a callback's exception among all threads.
 """
 
 import ctypes
+import functools
 import threading
 from collections.abc import Callable
+from ctypes import byref
 from typing import Any, Protocol
 
-from wasmtime import Engine, Store, WasmtimeError
+from wasmtime import Engine, WasmtimeError
 from wasmtime import _bindings as ffi
 from wasmtime import _ffi as library
 from wasmtime.component import Component, Linker, LinkerInstance, Record
@@ -73,20 +75,29 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 
-# Through PyDLL a call keeps the GIL, which would take far longer to get back than these take.
-_quick = ctypes.PyDLL(library.dll._name)
-_new_bytes = _quick.wasm_byte_vec_new
-_new_bytes.argtypes, _new_bytes.restype = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p], None
-_free_value = _quick.wasmtime_component_val_delete
-_free_value.argtypes, _free_value.restype = [ctypes.c_void_p], None
-_new_error = _quick.wasmtime_error_new
-_new_error.argtypes, _new_error.restype = [ctypes.c_char_p], ctypes.c_size_t
-_set_fuel = _quick.wasmtime_context_set_fuel
-_set_fuel.argtypes, _set_fuel.restype = [ctypes.c_void_p, ctypes.c_uint64], ctypes.c_size_t
-_get_fuel = _quick.wasmtime_context_get_fuel
-_get_fuel.argtypes, _get_fuel.restype = [ctypes.c_void_p, ctypes.c_void_p], ctypes.c_size_t
-_set_limits = _quick.wasmtime_store_limiter
-_set_limits.argtypes, _set_limits.restype = [ctypes.c_void_p, *[ctypes.c_int64] * 5], None
+_holding_gil = ctypes.PyDLL(library.dll._name)
+
+
+def _quick(name: str, result: Any, *arguments: Any) -> Any:
+    """A function that keeps the GIL, which would take far longer to get back than it runs."""
+    function = getattr(_holding_gil, name)
+    function.restype, function.argtypes = result, arguments
+    return function
+
+
+_ADDRESS, _SIZE, _COUNT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64
+_CONTEXT = ffi._wasmtime_store_context.restype
+_new_bytes = _quick("wasm_byte_vec_new", None, _ADDRESS, _SIZE, ctypes.c_char_p)
+_free_value = _quick("wasmtime_component_val_delete", None, _ADDRESS)
+_new_error = _quick("wasmtime_error_new", _SIZE, ctypes.c_char_p)
+_new_store = _quick("wasmtime_store_new", ffi._wasmtime_store_new.restype, *[_ADDRESS] * 3)
+_context_of = _quick("wasmtime_store_context", _CONTEXT, _ADDRESS)
+_set_fuel = _quick("wasmtime_context_set_fuel", _SIZE, _ADDRESS, _COUNT)
+_get_fuel = _quick("wasmtime_context_get_fuel", _SIZE, _ADDRESS, _ADDRESS)
+_set_limits = _quick("wasmtime_store_limiter", None, _ADDRESS, *[ctypes.c_int64] * 5)
+_set_deadline = _quick("wasmtime_context_set_epoch_deadline", None, _ADDRESS, _COUNT)
+_on_deadline = _quick("wasmtime_store_epoch_deadline_callback", None, *[_ADDRESS] * 4)
+_get_function = _quick("wasmtime_component_instance_get_func", ctypes.c_bool, *[_ADDRESS] * 4)
 
 _STRING = library.WASMTIME_COMPONENT_STRING.value
 _U64 = library.WASMTIME_COMPONENT_U64.value
@@ -129,7 +140,7 @@ def _monotonic(peer: Peer, args: Any, results: Any) -> None:
 
 def _nothing(peer: Peer, args: Any, results: Any) -> None:
     results[0].kind = library.WASMTIME_COMPONENT_LIST.value
-    ffi.wasmtime_component_vallist_new_empty(ctypes.byref(results[0].of.list))
+    ffi.wasmtime_component_vallist_new_empty(byref(results[0].of.list))
 
 
 _OURS = {
@@ -197,26 +208,42 @@ def _on_tick(_: Any, __: Any, ticks: Any, ___: Any) -> int:
     return 0
 
 
+@functools.lru_cache(maxsize=1)
+def _exports(component: Component) -> list[Any]:
+    return [component.get_export_index(name) for name in ("warm", "run")]
+
+
 class Instance:
-    """A fresh interpreter for one run, on the thread that made it."""
+    """A fresh interpreter for one run, on the thread that made it. It must be closed."""
 
     def __init__(self, linker: Linker, component: Component) -> None:
-        self._store = store = Store(linker.engine)
-        self._context = store._context()
-        store.set_fuel(_SETUP_FUEL)
-        store.set_epoch_deadline(1)
-        ffi.wasmtime_store_epoch_deadline_callback(store.ptr(), _on_tick, None, _NO_FINALIZER)
-        instance = linker.instantiate(store, component)
-        self._call(instance.get_func(store, "warm"), b"", 0)
-        self._run = instance.get_func(store, "run")
         self.fuel_used = 0
+        self._store = store = _new_store(linker.engine.ptr(), None, None)
+        self._context = context = _context_of(store)
+        _set_fuel(context, _SETUP_FUEL)
+        _set_deadline(context, 1)
+        _on_deadline(store, _on_tick, None, None)
+        instance = ffi.wasmtime_component_instance_t()
+        warm, self._run = ffi.wasmtime_component_func_t(), ffi.wasmtime_component_func_t()
+        try:
+            if error := ffi._wasmtime_component_linker_instantiate(
+                linker.ptr(), context, component.ptr(), instance
+            ):
+                raise WasmtimeError._from_ptr(error)
+            for export, function in zip(_exports(component), (warm, self._run), strict=True):
+                if not _get_function(byref(instance), context, export.ptr(), byref(function)):
+                    raise WasmtimeError("the runtime lacks one of its exports")
+            self._call(warm, b"", 0)
+        except BaseException:
+            self.close()
+            raise
 
     def _call(self, function: Any, argument: bytes, most: int) -> bytes:
         given, taken = ffi.wasmtime_component_val_t(), ffi.wasmtime_component_val_t()
         _put(given, argument)
         try:
             if error := ffi._wasmtime_component_func_call(
-                function._func, self._context, given, 1, taken, 1
+                function, self._context, given, 1, taken, 1
             ):
                 raise WasmtimeError._from_ptr(error)
             return _take(taken, most)
@@ -226,7 +253,9 @@ class Instance:
 
     def run(self, job: bytes, peer: Peer, *, memory: int, fuel: int, most: int) -> bytes:
         """The guest's answer, of at most `most` bytes. Raises WasmtimeError or Oversize."""
-        _set_limits(self._store.ptr(), memory, -1, -1, -1, -1)
+        if self._store is None:
+            raise ValueError("already closed")
+        _set_limits(self._store, memory, -1, -1, -1, -1)
         _set_fuel(self._context, fuel)
         _thread.peer = peer
         try:
@@ -234,8 +263,10 @@ class Instance:
         finally:
             del _thread.peer
             left = ctypes.c_uint64()
-            _get_fuel(self._context, ctypes.byref(left))
+            _get_fuel(self._context, byref(left))
             self.fuel_used = fuel - left.value
 
     def close(self) -> None:
-        self._store.close()
+        store, self._store, self._context = self._store, None, None
+        if store is not None:
+            ffi._wasmtime_store_delete(store)

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from wasmtime import wat2wasm
 from wasmtime.component import Component
 
 from toolcell.engines.base import RUNTIMES, EngineUnavailable
 from toolcell.engines.wasm.settings import new_engine
 
 _COMPONENTIZE = "import sys, componentize_py; sys.exit(componentize_py.script())"
+_EXTENSION = ".cpython-314-wasm32-wasi.so"
 
 
 def _snapshot(folder: Path) -> Path:
@@ -24,6 +26,8 @@ def _snapshot(folder: Path) -> Path:
     copy = {"ignore": shutil.ignore_patterns("__pycache__"), "copy_function": shutil.copyfile}
     shutil.copytree(RUNTIMES / "wasm", guest, **copy)  # type: ignore[arg-type]
     guest.chmod(0o700)
+    for text in guest.glob("*.wat"):
+        text.with_suffix(_EXTENSION).write_bytes(wat2wasm(text.read_bytes()))
     tzdata = importlib.util.find_spec("tzdata")
     assert tzdata is not None and tzdata.origin is not None
     shutil.copytree(Path(tzdata.origin).parent, guest / "tzdata", **copy)  # type: ignore[arg-type]

@@ -14,6 +14,8 @@ from wasmtime.component import Component
 
 from toolcell.engines.base import RUNTIMES, EngineUnavailable
 
+_SOURCES = (".py", ".wat", ".wit")
+
 
 def cache_folder() -> Path:
     """`TOOLCELL_CACHE`, or the user's cache folder."""
@@ -30,7 +32,7 @@ def _portable() -> bool:
 def cache_key() -> str:
     """A digest of all that goes into a build. Wasmtime itself checks the processor's features."""
     here = Path(__file__).parent
-    guest = [path for path in (RUNTIMES / "wasm").rglob("*") if path.suffix in (".py", ".wit")]
+    guest = [path for path in (RUNTIMES / "wasm").rglob("*") if path.suffix in _SOURCES]
     digest = hashlib.sha256(f"{platform.system()} {platform.machine()} {_portable()}".encode())
     for package in ("componentize-py", "wasmtime", "tzdata"):
         digest.update(f"{package} {importlib.metadata.version(package)}".encode())
