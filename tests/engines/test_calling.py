@@ -3,6 +3,7 @@
 import pytest
 
 from tests.waiting import shop_stats
+from toolcell import Decision
 
 STYLES = {
     "server": "mcp.shop.add(a=1, b=2)",
@@ -194,6 +195,37 @@ async def test_an_empty_paginate_is_false(run):
 async def test_paginate_reads_no_further_than_it_must(wasm, use, pages):
     result = await wasm(f"p = paginate(list_rows)\n{use}")
     assert (result.error, len(result.calls)) == (None, pages)
+
+
+UNPARSABLE_PAGE = """
+def page(item, following):
+    return f'{{"items": [{item}], "next_cursor": {json.dumps(following)}}}'
+first = page(1, page("9" * 5000, page(3, None)))
+p = paginate(mcp.shop.text, text=first, cursor_param="text")
+try:
+    USE
+except ValueError:
+    print("too many digits")
+"""
+
+
+@pytest.mark.parametrize(("use", "calls"), [("list(p)", 3), ("[*iter(p)]", 2), ("p[:9]", 2)])
+async def test_a_page_is_asked_for_ahead_only_when_all_are_wanted(wasm, use, calls):
+    result = await wasm(UNPARSABLE_PAGE.replace("USE", use))
+    assert (result.stdout, result.error, len(result.calls)) == ("too many digits\n", None, calls)
+    assert "never_awaited" not in [warning.kind for warning in result.warnings]
+
+
+async def test_pages_read_ahead_wait_for_their_approvals_and_replay(make_cell, shop):
+    rule = "[servers.shop.tools.list_rows]\napproval = true"
+    cell = await make_cell('record = "full"\n' + shop.toml(extra=rule))
+    result = await cell.execute("[row['id'] for row in list(paginate(list_rows))]")
+    for page in range(3):
+        (waiting,) = result.pending
+        assert (waiting.call_id, result.usage.pages_read) == (f"c{page + 1}", page)
+        result = await cell.resume(result.id, [Decision(waiting.call_id, approve=True)])
+    assert (result.result, result.warnings) == (list(range(25)), [])
+    assert (await cell.replay(result.id)).result == result.result
 
 
 async def test_a_loop_over_paginate_does_not_keep_the_rows(wasm):

@@ -88,20 +88,27 @@ class _Wire:
             self.exchange(None)
         return self.count
 
-    def exchange(self, wait: dict[str, Any] | None) -> Any:
+    def exchange(
+        self, wait: dict[str, Any] | None, peek: Callable[[Any], None] | None = None
+    ) -> Any:
+        """`peek` gets the keywords for a page's successor, before its items are parsed."""
         message = to_message({"start": self.starts, "cancel": self.cancels, "wait": wait})
         self.starts, self.cancels, self.held, self.clock = [], [], 0, None
         answer = self.send(message)
         if answer.isdigit():
             bytes(int(answer) + 64)  # Raises MemoryError unless there is room for the answer.
             answer = self.send("")
+        at = 0
+        if peek:
+            following, at = _decode(answer)
+            peek(following)
         if len(answer) < _LARGE or not gc.isenabled():
-            return _decode(answer)[0]
+            return _decode(answer, at)[0]
         # Parsed JSON has no cycles, so the collector would walk these rows for nothing.
         gc.collect(0)
         gc.disable()
         try:
-            return _decode(answer)[0]
+            return _decode(answer, at)[0]
         finally:
             gc.freeze()
             gc.enable()
@@ -110,12 +117,16 @@ class _Wire:
 wire = _Wire()
 
 
-def call(via: str, name: str, args: Any, kwargs: Any, paged: bool = False) -> Any:
-    """Make a call and block until it is answered."""
-    _, error, value = wire.exchange({"only": wire.start(via, name, args, kwargs, paged)})
+def finish(id: int, peek: Callable[[Any], None] | None = None) -> Any:
+    """Block until a call is answered."""
+    _, error, value = wire.exchange({"only": id, "peek": peek is not None}, peek)
     if error:
         raise _ERRORS[error](value)
     return value
+
+
+def call(via: str, name: str, args: Any, kwargs: Any) -> Any:
+    return finish(wire.start(via, name, args, kwargs, False))
 
 
 def start(via: str, name: str, args: Any, kwargs: Any) -> Started:

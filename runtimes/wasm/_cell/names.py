@@ -12,7 +12,7 @@ from typing import Any
 from _cell import calls
 from _cell.calls import ToolDenied, ToolError
 from _cell.loop import awaitable
-from _cell.pages import Pages, read
+from _cell.pages import Pages
 
 _loads = json.loads
 
@@ -91,7 +91,7 @@ def paginate(tool: Any, /, *args: Any, **kwargs: Any) -> Pages:
     if not isinstance(tool, Tool | str):
         raise TypeError("paginate takes the tool itself, uncalled: paginate(mcp.server.tool, x=1)")
     target = tool._tc_target if isinstance(tool, Tool) else ("exact", tool)
-    return Pages(read(*target, args, kwargs))
+    return Pages(*target, args, kwargs)
 
 
 def _help(subject: Any = None) -> None:

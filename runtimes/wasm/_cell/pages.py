@@ -14,43 +14,71 @@ _iterencode = json.JSONEncoder.iterencode
 _ADD_IN_PLACE = bytes([opcode.opmap["BINARY_OP"], opcode._nb_ops.index(("NB_INPLACE_ADD", "+="))])
 
 
-def read(via: str, name: str, args: Any, kwargs: Any) -> Iterator[Any]:
-    """The items of every page. After a failure it fails again, and never seems to have ended."""
-    failures = []
+class _Reader:
+    """The calls for the pages of one `paginate`."""
 
-    def items(args: Any, kwargs: Any) -> Iterator[Any]:
-        seen = set()
+    def __init__(self, via: str, name: str) -> None:
+        self._via, self._name = via, name
+        self._all_wanted = False
+        self._seen: set[str] = set()
+        self._ahead: int | None = None
+        self._failure: Exception | None = None
+
+    def items(self, args: Any, kwargs: Any) -> Iterator[Any]:
         while kwargs is not None:
             try:
-                page, kwargs = calls.call(via, name, args, kwargs, paged=True)
-                if (following := json.dumps(kwargs, sort_keys=True)) in seen:
-                    problem = "gave a cursor that it had given before, so paging stopped"
-                    raise calls.ToolError(f"{name} {problem}")
+                page, kwargs = self._turn(args, kwargs)
             except Exception as error:
-                failures.append(error)
+                self._failure = error
                 raise
             args = ()
-            seen.add(following)
             yield from page
 
-    def end() -> None:
-        if failures:
-            raise failures[0]
+    def end(self) -> None:
+        """After a failure the items fail again, and never seem to have ended."""
+        if self._failure:
+            raise self._failure
 
-    return chain(items(args, kwargs), iter(end, None))
+    def want_all(self, wanted: bool) -> None:
+        """Only while every page is sure to be wanted is one asked for ahead of need."""
+        self._all_wanted = wanted
+        if self._ahead:  # The page before it could not be parsed or kept.
+            calls.wire.cancels.append(self._ahead)
+            self._ahead = None
+
+    def _turn(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        id = self._ahead or calls.wire.start(self._via, self._name, args, kwargs, True)
+        self._ahead = None
+        page, kwargs = calls.finish(id, self._ask_ahead if self._all_wanted else None)
+        if (following := json.dumps(kwargs, sort_keys=True)) in self._seen:
+            problem = "gave a cursor that it had given before, so paging stopped"
+            raise calls.ToolError(f"{self._name} {problem}")
+        self._seen.add(following)
+        return page, kwargs
+
+    def _ask_ahead(self, kwargs: Any) -> None:
+        """The server makes the next page while this one is parsed."""
+        if kwargs is not None and json.dumps(kwargs, sort_keys=True) not in self._seen:
+            self._ahead = calls.wire.start(self._via, self._name, (), kwargs, True)
+            calls.flush()
 
 
 class Pages:
     """Not a subclass of list, whose C code would take the items read so far for all of them."""
 
-    def __init__(self, items: Iterator[Any]) -> None:
+    def __init__(self, via: str, name: str, args: Any, kwargs: Any) -> None:
         self._front: list[Any] = []
+        self._reader = reader = _Reader(via, name)
         # A tee keeps only what can still be reached, so a loop over `paginate(...)` streams.
-        (self._rest,) = tee(items, 1)
+        (self._rest,) = tee(chain(reader.items(args, kwargs), iter(reader.end, None)), 1)
         json.JSONEncoder.iterencode = _iterencode_pages
 
     def _filled(self, count: int | None = None) -> list[Any]:
-        self._front += islice(self._rest, count and max(count - len(self._front), 0))
+        self._reader.want_all(count is None)
+        try:
+            self._front += islice(self._rest, count and max(count - len(self._front), 0))
+        finally:
+            self._reader.want_all(False)
         return self._front
 
     def __iter__(self) -> Iterator[Any]:

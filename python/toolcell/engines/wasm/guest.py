@@ -11,7 +11,7 @@ import msgspec
 from wasmtime import WasmtimeError
 
 from toolcell.contract import Notice
-from toolcell.engines.base import Failure, Host, Invocation, Job, Outcome, Stream
+from toolcell.engines.base import Delivery, Failure, Host, Invocation, Job, Outcome, Stream
 from toolcell.engines.wasm import traps
 from toolcell.engines.wasm.boundary import Instance, Oversize, Stop
 from toolcell.limits import KIB
@@ -28,6 +28,7 @@ _BOOT_NS = 1000 * 10**9
 class _Wait(msgspec.Struct):
     only: int | None = None
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
+    peek: bool = False
 
 
 class _Message(msgspec.Struct):
@@ -52,6 +53,7 @@ class _Outcome(msgspec.Struct):
 
 _read_message = msgspec.json.Decoder(_Message).decode
 _read_outcome = msgspec.json.Decoder(_Outcome).decode
+_split_page = msgspec.json.Decoder(tuple[msgspec.Raw, msgspec.Raw]).decode
 _GARBLED = Failure(kind="exception", message="The script broke the sandbox's link to the host.")
 
 
@@ -72,6 +74,14 @@ def _encode_job(job: Job) -> bytes:
             {name: (skill.code, skill.source) for name, skill in job.skills.items()},
         )
     )
+
+
+def _following(delivery: Delivery) -> bytes:
+    """The keywords for the next page, if this is a page and has one."""
+    try:
+        return bytes(_split_page(delivery.value)[1])
+    except (msgspec.DecodeError, RecursionError):
+        return b"null"
 
 
 def _failure(told: _Failure) -> Failure:
@@ -197,9 +207,10 @@ class Guest:
         delivery = await host.wait(wait.only, until)
         if delivery is None:
             return b"null"
+        ahead = _following(delivery) if wait.peek else b""
         if delivery.error:
-            return msgspec.json.encode((delivery.id, delivery.error, delivery.message))
-        return b"[%d,null,%b]" % (delivery.id, delivery.value)
+            return ahead + msgspec.json.encode((delivery.id, delivery.error, delivery.message))
+        return b"%b[%d,null,%b]" % (ahead, delivery.id, delivery.value)
 
     def stop(self) -> None:
         """Make every host function fail. The engine's next tick ends a guest that calls none."""
