@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.engines.monty.driving import TableHost, job_of
+from tests.waiting import until
 from toolcell.engines.base import EngineUnavailable
 from toolcell.engines.monty import FUEL_PER_SECOND, MontyEngine
 from toolcell.engines.monty.engine import _is_ours
@@ -23,6 +24,10 @@ async def alone():
     engine = MontyEngine()
     yield engine
     await engine.close()
+
+
+async def cleared(engine):
+    await until(lambda: not engine._clearing)
 
 
 async def gone(pid):
@@ -91,7 +96,16 @@ async def test_a_killed_worker_fails_its_own_run_alone(alone):
     assert (failure.kind, "worker" in failure.message) == ("internal", True)
     for _ in range(5):
         assert (await alone.run(job_of("1"), TableHost())).result == "1"
+        await cleared(alone)
         os.kill(*alone.pids(), signal.SIGKILL)
+
+
+async def test_a_worker_that_dies_while_it_is_cleared_costs_no_run(alone):
+    for _ in range(5):
+        assert (await alone.run(job_of("1"), TableHost())).result == "1"
+        for pid in alone.pids():
+            os.kill(pid, signal.SIGKILL)
+            await gone(pid)
 
 
 async def test_waiting_runs_block_no_other_and_leave_few_workers(alone):
@@ -108,6 +122,7 @@ async def test_waiting_runs_block_no_other_and_leave_few_workers(alone):
 
 async def test_a_reused_worker_keeps_nothing(alone):
     await alone.run(job_of("import string\nstring.digits\nkept = ToolError.kept = 1"), TableHost())
+    await cleared(alone)
     before = alone.pids()
     outcome = await alone.run(
         job_of("print(hasattr(ToolError, 'kept'))\nkept"), host := TableHost()

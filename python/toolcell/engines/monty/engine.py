@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import signal
+import sys
 import time
 from functools import partial
 
@@ -65,6 +66,7 @@ class MontyEngine:
         self._starting = asyncio.Lock()
         self._busy: set[int] = set()
         self._idle: set[int] = set()
+        self._clearing: set[asyncio.Future[None]] = set()
         # The busy workers that still have their priority, and the CPU time at which they lose it.
         self._demote_at: dict[int, float] = {}
         self._upkeep: asyncio.TimerHandle | None = None
@@ -111,6 +113,7 @@ class MontyEngine:
         if pool is not None:
             self._idle.clear()
             try:
+                await asyncio.gather(*self._clearing, return_exceptions=True)
                 await pool.__aexit__(None, None, None)
             finally:
                 _Exit.busy_at = time.monotonic()
@@ -145,12 +148,32 @@ class MontyEngine:
             assert_message_annotations=False,
         )
         try:
-            async with checkout as worker:
-                return await self._run_on(worker, job, program, host)
+            worker = await checkout.__aenter__()
+            outcome = None
+            try:
+                outcome = await self._run_on(worker, job, program, host)
+            finally:
+                if outcome is not None and outcome.failure is None:
+                    self._hand_back(worker)
+                else:
+                    await worker.__aexit__(*sys.exc_info())
+            return outcome
         except (MontyError, OSError, RuntimeError) as error:
             return Outcome(failure=_broken(error))
         finally:
             _Exit.busy_at = time.monotonic()
+
+    def _hand_back(self, worker: AsyncMontySession) -> None:
+        """The answer need not wait while the pool clears a worker whose script has ended."""
+        clearing = asyncio.ensure_future(worker.__aexit__(None, None, None))
+        self._clearing.add(clearing)
+        clearing.add_done_callback(self._cleared)
+
+    def _cleared(self, clearing: asyncio.Future[None]) -> None:
+        self._clearing.discard(clearing)
+        _Exit.busy_at = time.monotonic()
+        if not clearing.cancelled():
+            clearing.exception()  # The pool drops a worker that it could not clear.
 
     async def _run_on(
         self, worker: AsyncMontySession, job: Job, program: Program, host: Host
