@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,7 +43,10 @@ def log_little() -> None:
     logs.configure_logging(level if level in _LEVELS else "error")
 
 
-def complete(work: Coroutine[Any, Any, T]) -> T:
+def complete(
+    work: Coroutine[Any, Any, T],
+    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+) -> T:
     """Run `work`. SIGTERM, like Ctrl-C, cancels it, so that its servers and its record close."""
 
     async def stoppable() -> T:
@@ -52,7 +55,7 @@ def complete(work: Coroutine[Any, Any, T]) -> T:
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await work
 
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    runner = asyncio.Runner(loop_factory=new_loop)
     try:
         return runner.run(stoppable())
     except asyncio.CancelledError:
