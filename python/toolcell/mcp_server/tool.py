@@ -108,7 +108,7 @@ class ExecutePython:
         except msgspec.ValidationError as error:
             raise Refused(400, f"{misfit(error)}; call {NAME}(code=<the script>)") from None
         request = Request(code=code, policy=caller.policy, session=caller.session)
-        return await _cancelled_once(self.cell.execute(request, grant=caller.current_grant()))
+        return await self.cell.execute(request, grant=caller.current_grant())
 
     async def _confirm(
         self, caller: Caller, run_id: str, answers: dict[str, Any]

@@ -92,10 +92,10 @@ def conclude(
 ) -> Result:
     """`early` are the warnings from reading the script. Calls still have their arguments."""
     output, usage = host.output, journal.usage
-    value, error = None, host.ending
+    value, error, calls = None, host.ending, journal.calls
     if output.truncated:
         error = over_limit("output", errand.limits)
-    elif error is None and (lost := [call for call in journal.calls if call.status == "unknown"]):
+    elif error is None and (lost := [call for call in calls if call.status == "unknown"]):
         error = unanswered(lost[0], "none in time")
     elif error is None and not host.paused:
         try:
@@ -115,17 +115,17 @@ def conclude(
         result=value,
         truncated=output.truncated,
         error=error,
-        calls=journal.calls,
-        pending=[] if error else _undecided(journal, errand),
+        calls=calls,
+        pending=_undecided(journal, errand) if calls and not error else [],
         usage=usage,
     )
-    warnings = [*_warnings(result, host, journal), *early, *outcome.warnings]
+    of_calls = _warnings(result, host, journal) if calls or journal.plan else ()
+    warnings = [*of_calls, *early, *outcome.warnings]
     if result.status == "ok" and not (usage.bytes_returned or warnings):
         message = "The script neither printed nor returned anything. End it with the answer."
         warnings.append(Notice("no_output", message))
-    result.warnings = [
-        replace(notice, message=clip(notice.message, _WARNING))
-        for notice in warnings[:_MOST_WARNINGS]
-    ]
-    warn_of_writes(result)
+    for notice in warnings[:_MOST_WARNINGS]:
+        result.warnings.append(replace(notice, message=clip(notice.message, _WARNING)))
+    if error:
+        warn_of_writes(result)
     return result

@@ -31,7 +31,7 @@ _seeds = random.SystemRandom()
 
 
 def _check_json(value: object, field: str, most: int) -> None:
-    if nests_deeper(value, MAX_NESTING):
+    if not isinstance(value, str) and nests_deeper(value, MAX_NESTING):
         raise Refused(400, f"is nested deeper than {MAX_NESTING} levels", field=field)
     try:
         size = len(value.encode() if isinstance(value, str) else msgspec.json.encode(value))
@@ -64,7 +64,7 @@ def code_of(request: Request, catalog: Catalog) -> str:
 def limits_of(request: Request, policy: Policy) -> Limits:
     """Raises Refused."""
     try:
-        return lower_limits(policy.limits, request.limits)
+        return lower_limits(policy.limits, request.limits) if request.limits else policy.limits
     except BadLimit as error:
         raise Refused(400, str(error), field=f"limits.{error.key[:40]}") from None
 

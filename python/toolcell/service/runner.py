@@ -7,7 +7,7 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from toolcell import tracing
+from toolcell import logs, tracing
 from toolcell.broker import Errand, Journal, Tenure
 from toolcell.contract import Error, Refused, Result
 from toolcell.engines.base import Engine
@@ -99,7 +99,8 @@ class Runner:
                     named = {f"toolcell.{key}": v for key, v in _facts(launch, result).items()}
                     tracing.describe(span, named, result.error.kind if result.error else None)
             caller.tell(result)
-            if not launch.offline:  # After the caller has been woken, which need not wait for it.
+            if not launch.offline and (self.observers or not logs.is_quiet()):
+                # After the caller has been woken, which need not wait for it.
                 asyncio.get_running_loop().call_soon(self._report, launch, result)
         except Exception as error:
             caller.tell(error)
