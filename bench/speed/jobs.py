@@ -16,10 +16,11 @@ late = [o for o in orders if (today - date.fromisoformat(o["due_date"])).days > 
 return f"{len(late)} {sum(Decimal(o['total']) for o in late)}"
 """
 
+PAGINATE = 'paginate(mcp.orders.list_orders, status="open", limit=1000)'
 OURS = {
     "small": 'mcp.orders.get_order(order_id=ID)["status"]',
     "one call": f'orders = mcp.orders.search(status="open", fields={FIELDS})' + _SUM,
-    "50 pages": 'orders = paginate(mcp.orders.list_orders, status="open", limit=1000)' + _SUM,
+    "50 pages": f"orders = list({PAGINATE})" + _SUM,
 }
 
 _PAGES = """

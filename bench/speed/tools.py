@@ -4,7 +4,7 @@ import contextlib
 import json
 import statistics
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,15 @@ from mcp import Client
 
 from bench.speed import jobs, stage
 from bench.speed.measure import Row, Timing, interleave, sampler, versus
+from toolcell import parse_policy
+from toolcell.limits import GIB
+from toolcell.upstream.endpoint import Endpoint
+from toolcell.upstream.handshake import establish
+from toolcell.upstream.link import Link
+from toolcell.upstream.masking import Masker
+from toolcell.upstream.streamable import StreamableLink
 
+_OURS, _THEIRS = ("execute_python", jobs.OURS), ("execute", jobs.FASTMCP)
 _FURTHER = 100
 # Each upstream, the command that serves it over HTTP, and the jobs that are timed against it.
 _UPSTREAMS = {
@@ -61,6 +69,34 @@ def _facts() -> tuple[str, dict[str, str]]:
     return orders[0]["id"], {"small": "open", "one call": answer, "50 pages": answer}
 
 
+async def _unparsed(link: Link, job: str) -> bool:
+    """The tool server's own share of a job: whether its last reply holds the last order."""
+    asks: list[dict[str, Any]] = [{"status": "open", "fields": jobs.FIELDS}]
+    if job == "50 pages":
+        asks = [{"status": "open", "limit": 1000, "cursor": f"{n}000"} for n in range(50)]
+    tool = "search" if job == "one call" else "list_orders"
+    for ask in asks:
+        call = {"name": tool, "arguments": ask}
+        reply = await link.request("tools/call", call, headers={"mcp-name": tool}, cap=GIB)
+    return b"ord_050000" in reply[-1000:]
+
+
+async def _status(client: Client, id: str) -> object:
+    return (await _value(client, "get_order", {"order_id": id}))["status"]
+
+
+@contextlib.asynccontextmanager
+async def _link(url: str) -> AsyncIterator[Link]:
+    endpoint = Endpoint(parse_policy(stage.reading("orders", url)).servers["orders"], Masker(()))
+    link = StreamableLink(endpoint)
+    try:
+        await establish(link, probe=True)
+        yield link
+    finally:
+        await link.close()
+        await endpoint.close()
+
+
 async def code_mode(rounds: int, peer: str | None) -> AsyncIterator[Row]:
     id, answers = _facts()
     fastmcp = [stage.peer_python("fastmcp", peer), stage.HERE / "peers/run_fastmcp.py"]
@@ -71,31 +107,44 @@ async def code_mode(rounds: int, peer: str | None) -> AsyncIterator[Row]:
                 upstream, _ = enter(stage.listening(command))
                 policy, source = stage.reading("orders", upstream), ["--url", f"{upstream}/mcp"]
                 bare = await stack.enter_async_context(_sdk(upstream))
+                link = await stack.enter_async_context(_link(upstream))
             else:
                 policy = f'[servers.orders]\ncommand = {json.dumps(stage.ORDERS)}\nread = ["*"]'
                 source = ["--stdio", sys.executable, str(stage.ORDERS_FILE)]
-            urls = enter(stage.served(policy))[0], enter(stage.listening([*fastmcp, *source]))[0]
-            ours, theirs = [await stack.enter_async_context(Client(f"{url}/mcp")) for url in urls]
-
+            services = {
+                "Wasm": stage.served(policy),
+                "Monty": stage.served(f'engine = "monty"\n{policy}'),
+                "theirs": stage.listening([*fastmcp, *source]),
+            }
+            clients = {
+                who: await stack.enter_async_context(Client(f"{enter(service)[0]}/mcp"))
+                for who, service in services.items()
+            }
             for job in timed:
-                answer = answers[job]
-                our_code, their_code = (
-                    {"code": scripts[job].replace("ID", repr(id))}
-                    for scripts in (jobs.OURS, jobs.FASTMCP)
-                )
-                contenders = {
-                    "ours": sampler(partial(_text, ours, "execute_python", our_code), answer),
-                    "theirs": sampler(partial(_text, theirs, "execute", their_code), answer),
-                }
+                answer, contenders = answers[job], {}
+                for who, client in clients.items():
+                    tool, scripts = _THEIRS if who == "theirs" else _OURS
+                    code = {"code": scripts[job].replace("ID", repr(id))}
+                    contenders[who] = sampler(partial(_text, client, tool, code), answer)
                 if job != "small":
                     contenders["bare"] = sampler(partial(_natively, bare, job), answer)
+                    contenders["floor"] = sampler(partial(_unparsed, link, job), True)
+                elif command:
+                    contenders["floor"] = sampler(partial(_status, bare, id), answer)
                 took = await interleave(contenders, rounds, 20 if job == "small" else 1)
-                work = "One small call" if job == "small" else f"50,000 rows in {job}"
-                work += f" through `execute_python` ({name})"
-                most = 0.25 if job == "small" else 0.4
-                yield versus(work, took["ours"], "fastmcp CodeMode", took["theirs"], most)
-                if "bare" in took:
-                    yield versus("The same", took["ours"], "unsandboxed SDK client", took["bare"])
+                for row in _rows(job, name, took):
+                    yield row
+
+
+def _rows(job: str, upstream: str, took: dict[str, Timing]) -> Iterator[Row]:
+    work, most = ("One small call", 0.25) if job == "small" else (f"50,000 rows in {job}", 0.4)
+    theirs = "fastmcp CodeMode", took["theirs"]
+    yield versus(f"{work} through `execute_python` ({upstream})", took["Wasm"], *theirs, most)
+    if "bare" in took:
+        yield versus("The same", took["Wasm"], "unsandboxed SDK client", took["bare"])
+    yield versus(f"{work} ({upstream}), on Monty", took["Monty"], *theirs, most)
+    if "floor" in took:
+        yield versus("Floor: the tool server alone", took["floor"], *theirs)
 
 
 async def further(rounds: int, peer: str | None) -> AsyncIterator[Row]:
@@ -110,16 +159,15 @@ async def further(rounds: int, peer: str | None) -> AsyncIterator[Row]:
             async def script(calls: int) -> object:
                 return (await cell.execute(loop.format(calls, id))).result
 
-            async def bare() -> object:
-                return (await _value(sdk, "get_order", {"order_id": id}))["status"]
-
             async def ours(count: int) -> list[float]:
                 one = statistics.median(await sampler(partial(script, 1), "open")(5))
                 many = await sampler(partial(script, 1 + _FURTHER), "open")(count // _FURTHER)
                 return [(seconds - one) / _FURTHER for seconds in many]
 
             took: dict[str, Timing] = await interleave(
-                {"ours": ours, "bare": sampler(bare, "open")}, rounds, 2 * _FURTHER
+                {"ours": ours, "bare": sampler(partial(_status, sdk, id), "open")},
+                rounds,
+                2 * _FURTHER,
             )
     yield versus(
         "Each further call in a script", took["ours"], "bare SDK client", took["bare"], 1.3
