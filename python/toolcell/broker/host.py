@@ -18,7 +18,7 @@ from toolcell.broker.output import Output
 from toolcell.broker.replay import Replay
 from toolcell.catalog import NoSuchTool
 from toolcell.contract import MAX_ARGUMENTS, MAX_NESTING, Call, Error, nests_deeper
-from toolcell.engines.base import NO_CALL, Delivery, Invocation, Meter, Stream
+from toolcell.engines.base import BROKEN_LINK, NO_CALL, Delivery, Invocation, Meter, Stream
 from toolcell.limits import show_size
 
 # How long past its timeout a run waits to learn what became of a write.
@@ -30,7 +30,7 @@ _DIVERGED = Error(
     hint="The order of a set can change with the runtime: loop over sorted(...) instead.",
 )
 _NO_REPEAT = "the script stopped waiting for this same write, but it had been sent"
-_GARBLED = Error("exception", "The script broke the sandbox's link to the host.")
+_GARBLED = Error("exception", BROKEN_LINK)
 
 
 def _parse(arguments: str) -> Arguments | str:

@@ -121,6 +121,7 @@ class Host(Protocol):
 
 
 NO_CALL = -1
+BROKEN_LINK = "The script broke the sandbox's link to the host."
 
 
 class EngineUnavailable(Exception):

@@ -88,27 +88,20 @@ class _Wire:
             self.exchange(None)
         return self.count
 
-    def exchange(
-        self, wait: dict[str, Any] | None, peek: Callable[[Any], None] | None = None
-    ) -> Any:
-        """`peek` gets the keywords for a page's successor, before its items are parsed."""
+    def exchange(self, wait: dict[str, Any] | None) -> Any:
         message = to_message({"start": self.starts, "cancel": self.cancels, "wait": wait})
         self.starts, self.cancels, self.held, self.clock = [], [], 0, None
         answer = self.send(message)
         if answer.isdigit():
             bytes(int(answer) + 64)  # Raises MemoryError unless there is room for the answer.
             answer = self.send("")
-        at = 0
-        if peek:
-            following, at = _decode(answer)
-            peek(following)
         if len(answer) < _LARGE or not gc.isenabled():
-            return _decode(answer, at)[0]
+            return _decode(answer)[0]
         # Parsed JSON has no cycles, so the collector would walk these rows for nothing.
         gc.collect(0)
         gc.disable()
         try:
-            return _decode(answer, at)[0]
+            return _decode(answer)[0]
         finally:
             gc.freeze()
             gc.enable()
@@ -117,9 +110,9 @@ class _Wire:
 wire = _Wire()
 
 
-def finish(id: int, peek: Callable[[Any], None] | None = None) -> Any:
+def finish(id: int) -> Any:
     """Block until a call is answered."""
-    _, error, value = wire.exchange({"only": id, "peek": peek is not None}, peek)
+    _, error, value = wire.exchange({"only": id})
     if error:
         raise _ERRORS[error](value)
     return value

@@ -49,7 +49,9 @@ class _Reader:
     def _turn(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         id = self._ahead or calls.wire.start(self._via, self._name, args, kwargs, True)
         self._ahead = None
-        page, kwargs = calls.finish(id, self._ask_ahead if self._all_wanted else None)
+        if self._all_wanted:
+            self._ask_ahead(calls.wire.exchange({"only": id, "peek": True}))
+        page, kwargs = calls.finish(id)
         if (following := json.dumps(kwargs, sort_keys=True)) in self._seen:
             problem = "gave a cursor that it had given before, so paging stopped"
             raise calls.ToolError(f"{self._name} {problem}")
@@ -60,7 +62,6 @@ class _Reader:
         """The server makes the next page while this one is parsed."""
         if kwargs is not None and json.dumps(kwargs, sort_keys=True) not in self._seen:
             self._ahead = calls.wire.start(self._via, self._name, (), kwargs, True)
-            calls.flush()
 
 
 class Pages:

@@ -97,6 +97,7 @@ def wasm(draw):
             starts = [draw(_start(count + n + 1)) for n in range(draw(st.integers(0, 3)))]
             count += len(starts)
             waits = [{"only": count}, None, {}, {"only": -1, "seconds": 0.001}, {"seconds": 0}]
+            waits += [{"only": count, "peek": True}, {"seconds": 0, "peek": True}]
             message = {
                 "start": starts,
                 "cancel": draw(_mostly(st.just([]), st.lists(_ids, max_size=3))),
@@ -108,7 +109,7 @@ def wasm(draw):
         else:
             lines.append(f"wit_world.exchange({draw(texts | documents.map(json.dumps))!r})")
     if draw(st.booleans()):
-        lines.append(f"runner._encode = lambda outcome: {json.dumps(draw(_forged))!r}{_INFLATE}")
+        lines.append(f"runner.to_message = lambda outcome: {json.dumps(draw(_forged))!r}{_INFLATE}")
     return _case(draw, lines)
 
 

@@ -11,7 +11,16 @@ import msgspec
 from wasmtime import WasmtimeError
 
 from toolcell.contract import Notice
-from toolcell.engines.base import Delivery, Failure, Host, Invocation, Job, Outcome, Stream
+from toolcell.engines.base import (
+    BROKEN_LINK,
+    Delivery,
+    Failure,
+    Host,
+    Invocation,
+    Job,
+    Outcome,
+    Stream,
+)
 from toolcell.engines.wasm import traps
 from toolcell.engines.wasm.boundary import Instance, Oversize, Stop
 from toolcell.limits import KIB
@@ -54,7 +63,7 @@ class _Outcome(msgspec.Struct):
 _read_message = msgspec.json.Decoder(_Message).decode
 _read_outcome = msgspec.json.Decoder(_Outcome).decode
 _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, msgspec.Raw]).decode
-_GARBLED = Failure(kind="exception", message="The script broke the sandbox's link to the host.")
+_GARBLED = Failure(kind="exception", message=BROKEN_LINK)
 
 
 def _encode_job(job: Job) -> bytes:
@@ -106,6 +115,7 @@ class Guest:
         self._began_ns = host.now_ns
         self._random: random.Random | None = None
         self._answer = b""
+        self._peeked: Delivery | None = None
         self._answered = threading.Lock()
         self._answered.acquire()
         self._waited = 0.0
@@ -204,13 +214,15 @@ class Guest:
     async def _wait(self, wait: _Wait) -> bytes:
         host = self._host
         until = None if wait.seconds is None else host.now_ns + round(wait.seconds * 1e9)
-        delivery = await host.wait(wait.only, until)
+        delivery, self._peeked = self._peeked or await host.wait(wait.only, until), None
         if delivery is None:
             return b"null"
-        ahead = _following(delivery) if wait.peek else b""
+        if wait.peek:
+            self._peeked = delivery
+            return _following(delivery)
         if delivery.error:
-            return ahead + msgspec.json.encode((delivery.id, delivery.error, delivery.message))
-        return b"%b[%d,null,%b]" % (ahead, delivery.id, delivery.value)
+            return msgspec.json.encode((delivery.id, delivery.error, delivery.message))
+        return b"[%d,null,%b]" % (delivery.id, delivery.value)
 
     def stop(self) -> None:
         """Make every host function fail. The engine's next tick ends a guest that calls none."""
