@@ -87,3 +87,25 @@ async def test_a_policy_goes_by_the_name_that_it_is_given(shop, tmp_path):
         result = await cell.execute(Request(code="mcp.shop.tick()", policy="reads"))
         assert result.error.kind == "denied"
         assert (await cell.get(result.id)).request.policy == "reads"
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "call_tool(secret)",
+        "call_tool('shop.' + secret)",
+        "call_tool(secret + '.add')",
+        "add(**{secret: 1})",
+        "add(secret, 1)",
+    ],
+)
+async def test_a_secret_input_is_hidden_in_a_call_that_failed(run, cell, call):
+    result = await run(f"secret = inputs['password']\n{call}", inputs={"password": "hunter22"})
+    record = await cell.get(result.id)
+    assert (result.status, len(record.result.calls)) == ("error", 1)
+    assert "hunter22" not in repr(record)
+
+
+async def test_a_secret_input_does_not_hide_the_name_of_a_tool_that_was_called(run, cell):
+    result = await run("get_order('A1')", inputs={"password": "get_order"})
+    assert (await cell.get(result.id)).result.calls[0].tool == "get_order"

@@ -5,8 +5,17 @@ from collections.abc import Set
 from msgspec.structs import replace
 
 from toolcell.broker.scrubbing import given_secrets, scrub
-from toolcell.contract import Grant, Request, Result
+from toolcell.contract import Call, Grant, Request, Result
 from toolcell.policy import Policy
+
+
+def _without(secrets: Set[str], call: Call) -> Call:
+    """A call that failed can quote the script, in its reason or in the name that found no tool."""
+    if call.reason:
+        call = replace(call, reason=scrub(call.reason, secrets))
+    if call.arguments is None:
+        call = replace(call, server=scrub(call.server, secrets), tool=scrub(call.tool, secrets))
+    return call
 
 
 def for_record(
@@ -16,7 +25,8 @@ def for_record(
 
     A script chooses `hidden`, so that never applies to the calls: it could erase what it did.
     """
-    secrets = given_secrets(policy, request.inputs) | hidden
+    given = given_secrets(policy, request.inputs)
+    secrets = given | hidden
     if request.inputs:
         request = replace(request, inputs=policy.redacted(request.inputs)[0])
     if not secrets:
@@ -39,6 +49,7 @@ def for_record(
         stdout=stdout,
         stderr=stderr,
         result=value,
+        calls=[_without(given, call) for call in result.calls],
         error=error and replace(error, message=words[0], hint=words[1]),
         warnings=[
             replace(notice, message=message)
