@@ -10,38 +10,51 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from mcp import Client
-from wasmtime import Store
 
 from bench.speed import jobs, stage
 from toolcell import Result, Toolcell
-from toolcell.engines.wasm.boundary import Instance, new_linker
+from toolcell.engines.base import Job
+from toolcell.engines.wasm.boundary import NO_PAGES, Instance, Nobody, new_linker
 from toolcell.engines.wasm.cache import load_runtime
+from toolcell.engines.wasm.guest import encode_job
+from toolcell.engines.wasm.hot_pages import hot_pages
 from toolcell.engines.wasm.settings import new_engine
+from toolcell.limits import MIB, Limits
+from toolcell.script import prepare
+
+
+def report(name: str, taken: dict[str, list[float]]) -> None:
+    medians = (f"{part} {statistics.median(values):.2f}" for part, values in taken.items())
+    print(f"{name}:", ", ".join(medians))
+
+
+def _faults() -> int:
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
 
 
 def instances() -> None:
+    """The life of an instance, on one thread and with no service around it."""
     engine = new_engine()
-    component, _ = load_runtime(engine)
+    component, build = load_runtime(engine)
     linker = new_linker(engine, component)
-
-    def instantiate() -> Store:
-        store = Store(engine)
-        store.set_fuel(10**9)
-        store.set_epoch_deadline(1)
-        linker.instantiate(store, component)
-        return store
-
-    for name, make in (
-        ("Instantiate", instantiate),
-        ("With warming", partial(Instance, linker, component)),
-    ):
-        times, faults = [], resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        for _ in range(200):
-            began = time.perf_counter()
-            make().close()
-            times.append(time.perf_counter() - began)
-        faults = (resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - faults) // 200
-        print(f"{name}, and destroy: {statistics.median(times) * 1000:.2f}, {faults} page faults")
+    job = encode_job(Job(script=prepare("print(1)"), limits=Limits(), seed=0))
+    ways = {"No pages ahead": NO_PAGES, "Hot pages ahead": hot_pages(linker, component, build)}
+    taken: dict[str, dict[str, list[float]]] = {way: defaultdict(list) for way in ways}
+    for _ in range(300):
+        for way, pages in ways.items():
+            faults, began = _faults(), time.perf_counter()
+            instance = Instance(linker, component, pages)
+            made, ahead = time.perf_counter(), _faults()
+            instance.run(job, Nobody(), memory=64 * MIB, fuel=10**9, most=MIB)
+            ran = time.perf_counter()
+            instance.close()
+            spans = {"make": made - began, "run": ran - made, "drop": time.perf_counter() - ran}
+            for part, seconds in spans.items():
+                taken[way][part].append(seconds * 1000)
+            taken[way]["faults ahead"].append(ahead - faults)
+            taken[way]["faults in the run"].append(_faults() - ahead)
+    for way in ways:
+        report(way, taken[way])
 
 
 async def timed(
@@ -50,44 +63,48 @@ async def timed(
     taken = defaultdict(list)
     for _ in range(count):
         await asyncio.sleep(gap)
-        began = time.perf_counter()
+        began, on_loop = time.perf_counter(), time.thread_time()
         result = await work()
-        taken["all"].append(total := (time.perf_counter() - began) * 1000)
+        taken["all"].append((time.perf_counter() - began) * 1000)
         if isinstance(result, Result):
             assert result.status == "ok", result.error
+            taken["event loop's CPU"].append((time.thread_time() - on_loop) * 1000)
             taken["sandbox"].append(result.usage.sandbox_ms)
             taken["tool"].append(result.usage.tool_ms)
-            taken["service"].append(total - result.usage.sandbox_ms - result.usage.tool_ms)
-    print(
-        f"{name}:", ", ".join(f"{part} {statistics.median(ms):.2f}" for part, ms in taken.items())
-    )
+    report(name, taken)
 
 
 async def scripts(cell: Toolcell, label: str, names: list[str]) -> None:
-    codes = {**jobs.OURS, "load only": jobs.OURS["one call"].partition("\n")[0]}
+    codes = {
+        **jobs.OURS,
+        "load only": jobs.OURS["one call"].partition("\n")[0],
+        "50 pages, lazily": jobs.OURS["50 pages"].replace(f"list({jobs.PAGINATE})", jobs.PAGINATE),
+    }
     for name in names:
         code = codes[name].replace("ID", repr(jobs.open_orders(10)[0]["id"]))
-        await timed(f"{name}{label}", partial(cell.execute, code), 100 if name == "small" else 5)
+        await timed(f"{name}{label}", partial(cell.execute, code), 100 if name == "small" else 7)
 
 
 async def main() -> None:
     instances()
-    async with stage.embedded() as cell:
-        await timed("Trivial, Wasm, ready", partial(cell.execute, "print(1)"), 200, 0.01)
-    async with stage.embedded('engine = "monty"') as cell:
-        await timed("Trivial, Monty", partial(cell.execute, "print(1)"), 1000)
+    for engine in ("wasm", "monty"):
+        async with stage.embedded(f'engine = "{engine}"') as cell:
+            trivial = partial(cell.execute, "print(1)")
+            await timed(f"Trivial, {engine}, after 10 ms idle", trivial, 200, 0.01)
+            await timed(f"Trivial, {engine}, back to back", trivial, 1000)
     with stage.served("") as (url, _):
         async with Client(f"{url}/mcp") as client:
             await timed(
                 "An MCP call that runs nothing", partial(client.call_tool, "execute_python"), 100
             )
     typed = [sys.executable, "-m", "bench.speed.typed_orders"]
+    rows = ["one call", "50 pages", "50 pages, lazily"]
     with stage.listening([*stage.ORDERS, "--transport", "http"]) as (url, _):
         async with stage.embedded(stage.reading("orders", url)) as cell:
-            await scripts(cell, "", ["small", "load only", "one call", "50 pages"])
+            await scripts(cell, "", ["small", "load only", *rows])
     with stage.listening(typed) as (url, _):
         async with stage.embedded(stage.reading("orders", url)) as cell:
-            await scripts(cell, ", structured", ["one call", "50 pages"])
+            await scripts(cell, ", structured", rows)
 
 
 asyncio.run(main())

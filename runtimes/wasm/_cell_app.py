@@ -5,6 +5,7 @@ The order here keeps what every run touches close together, and apart from what 
 
 import random
 
+import _memory
 import wit_world
 from _cell import heap, library
 
@@ -27,9 +28,9 @@ class WitWorld(wit_world.WitWorld):
         heap.make_immortal(runner.spare)
         heap.settle()
 
-    def warm(self, unused: str) -> str:
+    def warm(self, pages: str) -> str:
+        _memory.touch(pages.encode())
         random.seed = _seed
-        runner.rehearse()
         ambient.connect(wit_world.stdout, wit_world.stderr)
         calls.wire.send = wit_world.exchange
         return ""

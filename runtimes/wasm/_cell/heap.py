@@ -1,12 +1,11 @@
 """Arranges the heap so that a run dirties few of the snapshot's pages. Each one costs a copy."""
 
-import contextlib
 import gc
 import sys
 from collections.abc import Iterator
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
-from pathlib import Path
 from types import CodeType
+
+import _memory
 
 _CLEAR_STRETCH = 128 * 1024
 _BYTES_OVERHEAD = 21
@@ -49,23 +48,13 @@ def _held_by(thing: object) -> Iterator[object]:
 
 def make_immortal(*spared: object) -> None:
     """To use a mortal object is to write its reference count. None of these is ever freed."""
-    path = next(Path(__file__).parents[1].glob("_immortal.*.so"))
-    loader = ExtensionFileLoader("_immortal", str(path))
     gc.collect()
     left_out = {id(thing) for thing in (*spared, spared, _plugs)}
-    wave = [thing for thing in gc.get_objects() if id(thing) not in left_out]
-    while wave:
-        sys.to_make_immortal = wave
-        with contextlib.suppress(SystemError):
-            loader.create_module(ModuleSpec(loader.name, loader, origin=loader.path))
-        assert sys._is_immortal(wave[0])
-        wave = [
-            held
-            for thing in wave
-            for held in _held_by(thing)
-            if not sys._is_immortal(held) and id(held) not in left_out
-        ]
-    del sys.to_make_immortal
+    waiting = gc.get_objects()
+    while waiting:
+        if id(thing := waiting.pop()) not in left_out:
+            _memory.make_immortal(thing)
+            waiting += (held for held in _held_by(thing) if not sys._is_immortal(held))
 
 
 def settle() -> None:

@@ -132,7 +132,7 @@ def run(job: str) -> str:
 
 
 def rehearse() -> None:
-    """Take the common path once, before the wire is connected. Nobody reads what it prints."""
+    """Take the common path once, before the snapshot. Nobody reads what it prints."""
     run(_REHEARSAL)
     calls.wire.count = 0
     del names.mcp.a, sys.modules["mcp.a"]

@@ -49,7 +49,7 @@ def test_a_cache_that_cannot_be_made_names_the_setting(tmp_path, monkeypatch):
         cache.load_runtime(new_engine())
 
 
-@pytest.mark.parametrize("source", ["_cell/calls.py", "guest.wit", "_immortal.wat"])
+@pytest.mark.parametrize("source", ["_cell/calls.py", "guest.wit", "_memory.wat"])
 def test_the_key_follows_the_guest(tmp_path, monkeypatch, source):
     before = cache.cache_key()
     monkeypatch.setattr(cache, "RUNTIMES", shutil.copytree(cache.RUNTIMES, tmp_path / "runtimes"))

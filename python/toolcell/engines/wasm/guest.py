@@ -66,7 +66,7 @@ _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, msgspec.Raw]).decode
 _GARBLED = Failure(kind="exception", message=BROKEN_LINK)
 
 
-def _encode_job(job: Job) -> bytes:
+def encode_job(job: Job) -> bytes:
     """In the order that the guest's `runner.run` reads it."""
     script = job.script
     last = None if script.returns else script.last_expression
@@ -110,7 +110,7 @@ class Guest:
 
     def __init__(self, job: Job, host: Host) -> None:
         self._job, self._host = job, host
-        self._encoded = _encode_job(job)
+        self._encoded = encode_job(job)
         self._loop = asyncio.get_running_loop()
         self._began_ns = host.now_ns
         self._random: random.Random | None = None
