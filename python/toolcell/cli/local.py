@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -43,10 +43,7 @@ def log_little() -> None:
     logs.configure_logging(level if level in _LEVELS else "error")
 
 
-def complete(
-    work: Coroutine[Any, Any, T],
-    new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
-) -> T:
+def complete(work: Coroutine[Any, Any, T]) -> T:
     """Run `work`. SIGTERM, like Ctrl-C, cancels it, so that its servers and its record close."""
 
     async def stoppable() -> T:
@@ -55,7 +52,7 @@ def complete(
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
         return await work
 
-    runner = asyncio.Runner(loop_factory=new_loop)
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     try:
         return runner.run(stoppable())
     except asyncio.CancelledError:

@@ -115,7 +115,7 @@ def serve(**given: Any) -> None:
     plan = serving.Plan(local.policies_at(given["policy"]), settings_of(given), listening_of(given))
     if given["workers"] == 1:
         serving.check_address(plan.listening)
-        serving.run_on_port(plan, serving.announce)
+        local.complete(serving.on_port(plan, serving.announce))
         return
     from toolcell.cli.workers import supervise
 

@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import click
-import uvloop
 from msgspec import Struct
 
 from toolcell.cli.failures import Failure, checking
-from toolcell.cli.local import complete, started
+from toolcell.cli.local import started
 from toolcell.policy import Policy
 from toolcell.service import Settings
 from toolcell.tracing import export_if_configured
@@ -94,11 +93,6 @@ async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | N
         finally:
             if lifeline is not None:
                 loop.remove_reader(lifeline)
-
-
-def run_on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | None = None) -> None:
-    """`on_port`, on an event loop that costs less for each request than Python's own."""
-    complete(on_port(plan, on_ready, lifeline), uvloop.new_event_loop)
 
 
 async def on_stdio(policy: Policy, settings: Settings, session: str | None) -> None:

@@ -22,7 +22,8 @@ from opentelemetry import trace
 from prometheus_client.multiprocess import mark_process_dead
 
 from toolcell.cli.failures import Failure, explained
-from toolcell.cli.serving import Plan, announce, bound_socket, check_address, run_on_port
+from toolcell.cli.local import complete
+from toolcell.cli.serving import Plan, announce, bound_socket, check_address, on_port
 from toolcell.service import Settings, Toolcell
 from toolcell.service.memory import default_max_memory
 from toolcell.service.sandboxes import Sandboxes
@@ -138,7 +139,7 @@ class _Supervisor:
     def _start_worker(self) -> None:
         def work(on_ready: Callable[[str], None]) -> None:
             structlog.contextvars.bind_contextvars(worker=os.getpid())
-            run_on_port(self._plan, on_ready, self._lifeline)
+            complete(on_port(self._plan, on_ready, self._lifeline))
             # A forked process runs no exit hooks, so its last spans would be lost.
             getattr(trace.get_tracer_provider(), "shutdown", lambda: None)()
 
