@@ -12,6 +12,7 @@ from functools import partial
 from mcp import Client
 
 from bench.speed import jobs, stage
+from bench.speed.measure import check
 from toolcell import Result, Toolcell
 from toolcell.engines.base import Job
 from toolcell.engines.wasm.boundary import NO_PAGES, Instance, Nobody, new_linker
@@ -45,9 +46,10 @@ def instances() -> None:
             faults, began = _faults(), time.perf_counter()
             instance = Instance(linker, component, pages)
             made, ahead = time.perf_counter(), _faults()
-            instance.run(job, Nobody(), memory=64 * MIB, fuel=10**9, most=MIB)
+            outcome = instance.run(job, Nobody(), memory=64 * MIB, fuel=10**9, most=MIB)
             ran = time.perf_counter()
             instance.close()
+            check(outcome, b"{}")
             spans = {"make": made - began, "run": ran - made, "drop": time.perf_counter() - ran}
             for part, seconds in spans.items():
                 taken[way][part].append(seconds * 1000)
@@ -58,7 +60,7 @@ def instances() -> None:
 
 
 async def timed(
-    name: str, work: Callable[[], Awaitable[object]], count: int, gap: float = 0
+    name: str, work: Callable[[], Awaitable[object]], answer: object, count: int, gap: float = 0
 ) -> None:
     taken = defaultdict(list)
     for _ in range(count):
@@ -67,7 +69,7 @@ async def timed(
         result = await work()
         taken["all"].append((time.perf_counter() - began) * 1000)
         if isinstance(result, Result):
-            assert result.status == "ok", result.error
+            check(result.error or result.stdout or result.result, answer)
             taken["event loop's CPU"].append((time.thread_time() - on_loop) * 1000)
             taken["sandbox"].append(result.usage.sandbox_ms)
             taken["tool"].append(result.usage.tool_ms)
@@ -77,12 +79,14 @@ async def timed(
 async def scripts(cell: Toolcell, label: str, names: list[str]) -> None:
     codes = {
         **jobs.OURS,
-        "load only": jobs.OURS["one call"].partition("\n")[0],
+        "load only": jobs.OURS["one call"].partition("\n")[0] + "\nlen(orders)",
         "50 pages, lazily": jobs.OURS["50 pages"].replace(f"list({jobs.PAGINATE})", jobs.PAGINATE),
     }
+    orders = jobs.open_orders()
     for name in names:
-        code = codes[name].replace("ID", repr(jobs.open_orders(10)[0]["id"]))
-        await timed(f"{name}{label}", partial(cell.execute, code), 100 if name == "small" else 7)
+        run = partial(cell.execute, codes[name].replace("ID", repr(orders[0]["id"])))
+        answer = {"small": "open", "load only": len(orders)}.get(name) or jobs.overdue(orders)
+        await timed(f"{name}{label}", run, answer, 100 if name == "small" else 7)
 
 
 async def main() -> None:
@@ -90,12 +94,15 @@ async def main() -> None:
     for engine in ("wasm", "monty"):
         async with stage.embedded(f'engine = "{engine}"') as cell:
             trivial = partial(cell.execute, "print(1)")
-            await timed(f"Trivial, {engine}, after 10 ms idle", trivial, 200, 0.01)
-            await timed(f"Trivial, {engine}, back to back", trivial, 1000)
+            await timed(f"Trivial, {engine}, after 10 ms idle", trivial, "1\n", 200, 0.01)
+            await timed(f"Trivial, {engine}, back to back", trivial, "1\n", 1000)
     with stage.served("") as (url, _):
         async with Client(f"{url}/mcp") as client:
             await timed(
-                "An MCP call that runs nothing", partial(client.call_tool, "execute_python"), 100
+                "An MCP call that runs nothing",
+                partial(client.call_tool, "execute_python"),
+                None,
+                100,
             )
     typed = [sys.executable, "-m", "bench.speed.typed_orders"]
     rows = ["one call", "50 pages", "50 pages, lazily"]

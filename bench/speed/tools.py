@@ -70,15 +70,21 @@ def _facts() -> tuple[str, dict[str, str]]:
 
 
 async def _unparsed(link: Link, job: str) -> bool:
-    """The tool server's own share of a job: whether its last reply holds the last order."""
-    asks: list[dict[str, Any]] = [{"status": "open", "fields": jobs.FIELDS}]
-    if job == "50 pages":
-        asks = [{"status": "open", "limit": 1000, "cursor": f"{n}000"} for n in range(50)]
-    tool = "search" if job == "one call" else "list_orders"
-    for ask in asks:
+    """The tool server's own share of a job. Says whether each reply ends with the right order."""
+    asks: dict[int, dict[str, Any]]
+    tool, asks = "search", {50_000: {"status": "open", "fields": jobs.FIELDS}}
+    if job == "small":
+        tool, asks = "get_order", {1: {"order_id": "ord_000001"}}
+    elif job == "50 pages":
+        tool, asks = "list_orders", {}
+        for start in range(0, 50_000, 1000):
+            asks[start + 1000] = {"status": "open", "limit": 1000, "cursor": str(start)}
+    for last, ask in asks.items():
         call = {"name": tool, "arguments": ask}
         reply = await link.request("tools/call", call, headers={"mcp-name": tool}, cap=GIB)
-    return b"ord_050000" in reply[-1000:]
+        if b"ord_%06d" % last not in reply[-1000:] or b'"isError":true' in reply[-1000:]:
+            return False
+    return True
 
 
 async def _status(client: Client, id: str) -> object:
@@ -128,9 +134,8 @@ async def code_mode(rounds: int, peer: str | None) -> AsyncIterator[Row]:
                     contenders[who] = sampler(partial(_text, client, tool, code), answer)
                 if job != "small":
                     contenders["bare"] = sampler(partial(_natively, bare, job), answer)
+                if command:
                     contenders["floor"] = sampler(partial(_unparsed, link, job), True)
-                elif command:
-                    contenders["floor"] = sampler(partial(_status, bare, id), answer)
                 took = await interleave(contenders, rounds, 20 if job == "small" else 1)
                 for row in _rows(job, name, took):
                     yield row
