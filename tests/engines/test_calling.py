@@ -4,6 +4,7 @@ import pytest
 
 from tests.waiting import shop_stats
 from toolcell import Decision
+from toolcell.broker import RunHost
 
 STYLES = {
     "server": "mcp.shop.add(a=1, b=2)",
@@ -214,6 +215,43 @@ async def test_a_page_is_asked_for_ahead_only_when_all_are_wanted(wasm, use, cal
     result = await wasm(UNPARSABLE_PAGE.replace("USE", use))
     assert (result.stdout, result.error, len(result.calls)) == ("too many digits\n", None, calls)
     assert "never_awaited" not in [warning.kind for warning in result.warnings]
+
+
+async def test_a_paged_write_is_never_sent_ahead(make_cell, shop):
+    rules = 'read = ["add"]\nwrite = ["text"]\ntools.text.approval = false'
+    cell = await make_cell(f'[servers.shop]\nurl = "{shop.url}"\n{rules}')
+    result = await cell.execute(UNPARSABLE_PAGE.replace("USE", "list(p)"))
+    assert (result.stdout, result.usage.writes, len(result.calls)) == ("too many digits\n", 2, 2)
+
+
+@pytest.mark.parametrize("calls", [3, 2], ids=["read ahead", "stored with no such mark"])
+async def test_a_replay_reads_ahead_only_where_the_run_did(make_cell, shop, monkeypatch, calls):
+    cell = await make_cell('record = "full"\n' + shop.toml())
+    deliver = RunHost._deliver
+
+    def unmarked(host, id, entry):
+        entry.read_ahead = False
+        return deliver(host, id, entry)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunHost, "_deliver", unmarked if calls == 2 else deliver)
+        result = await cell.execute(UNPARSABLE_PAGE.replace("USE", "list(p)"))
+    again = await cell.replay(result.id)
+    assert (again.error, again.stdout, len(again.calls)) == (None, "too many digits\n", calls)
+    assert again.usage.fuel == result.usage.fuel
+
+
+async def test_a_page_that_was_given_up_is_not_the_answer_to_the_next_call(wasm):
+    code = """
+json.dumps = lambda value: str(value)
+try:
+    list(paginate(list_rows))
+except TypeError:
+    print("given up")
+add(1, 2)
+"""
+    result = await wasm(code)
+    assert (result.stdout, result.result) == ("given up\n", 3)
 
 
 async def test_pages_read_ahead_wait_for_their_approvals_and_replay(make_cell, shop):

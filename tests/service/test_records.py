@@ -97,6 +97,7 @@ async def test_a_policy_goes_by_the_name_that_it_is_given(shop, tmp_path):
         "call_tool(secret + '.add')",
         "add(**{secret: 1})",
         "add(secret, 1)",
+        "task = asyncio.create_task(call_tool(secret))\nraise ValueError",
     ],
 )
 async def test_a_secret_input_is_hidden_in_a_call_that_failed(run, cell, call):
@@ -106,6 +107,7 @@ async def test_a_secret_input_is_hidden_in_a_call_that_failed(run, cell, call):
     assert "hunter22" not in repr(record)
 
 
-async def test_a_secret_input_does_not_hide_the_name_of_a_tool_that_was_called(run, cell):
-    result = await run("get_order('A1')", inputs={"password": "get_order"})
+@pytest.mark.parametrize("arguments", ["'A1'", "1, 2, 3"])
+async def test_a_secret_input_does_not_hide_the_name_of_an_allowed_tool(run, cell, arguments):
+    result = await run(f"get_order({arguments})", inputs={"password": "get_order"})
     assert (await cell.get(result.id)).result.calls[0].tool == "get_order"

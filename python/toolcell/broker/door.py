@@ -82,9 +82,10 @@ class Door:
         try:
             return errand.catalog().resolve(asked.via, asked.name)
         except NoSuchTool as error:
-            call.server, call.tool = error.server[:100], error.tool[:200]
-            if rule := errand.policy.rule(call.server, call.tool):
+            named = error.server[:100], error.tool[:200]
+            if rule := errand.policy.rule(*named):
                 call.access = rule.access
+            call.server, call.tool = scrub(named, self._secrets)
             if error.cause != "down":
                 raise
             server = error.server
@@ -127,7 +128,8 @@ class Door:
             return
         call.status, call.reason = "ok", None
         entry.value = self._read(call, tool, arguments, reply.value, options, paged=asked.paged)
-        entry.state = "done"
+        # The script may yet fail on this page, and a write must not have gone ahead of that.
+        entry.state, entry.read_ahead = "done", asked.paged and call.access == "read"
 
     def _show(self, call: Call, arguments: dict[str, Any]) -> None:
         shown, hidden = self._errand.policy.redacted(arguments)

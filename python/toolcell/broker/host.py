@@ -1,7 +1,6 @@
 """The host that an engine talks to: the clock, the order of answers, and when a run must stop."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from toolcell.broker.journal import Entry, Journal, digest
 from toolcell.broker.ledger import Ledger, over_limit
 from toolcell.broker.output import Output
 from toolcell.broker.replay import Replay
+from toolcell.broker.scrubbing import given_secrets, scrub
 from toolcell.catalog import NoSuchTool
 from toolcell.contract import MAX_ARGUMENTS, MAX_NESTING, Call, Error, nests_deeper
 from toolcell.engines.base import BROKEN_LINK, NO_CALL, Delivery, Invocation, Meter, Stream
@@ -156,9 +156,12 @@ class RunHost:
                 start_ms=round(self._deadline.elapsed * 1000, 3),
             )
             # Named now, so that one which is cancelled before it reaches the door is listed well.
-            with contextlib.suppress(NoSuchTool):
+            try:
                 tool = self._errand.catalog().resolve(asked.via, asked.name)
                 call.server, call.tool, call.access = tool.server, tool.name, tool.rule.access
+            except NoSuchTool:
+                secrets = given_secrets(self._errand.policy, journal.request.inputs)
+                call.tool = scrub(call.tool, secrets)
         journal.entries.append(entry)
         return entry
 
@@ -266,7 +269,7 @@ class RunHost:
         entry.order, entry.sleeps, entry.at_ns = self._answers, self._sleeps, self.now_ns
         self._answers += 1
         message = f"{entry.message}\n{entry.hint}" if entry.hint else entry.message
-        return Delivery(id, entry.value, entry.error, message)
+        return Delivery(id, entry.value, entry.error, message, entry.read_ahead)
 
     def _sleep_ends(self, until_ns: int) -> None:
         self._sleeps += 1

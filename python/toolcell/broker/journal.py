@@ -36,6 +36,8 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     error: Literal["ToolError", "ToolDenied"] | None = None
     message: str = ""
     hint: str | None = None
+    read_ahead: bool = False
+    """As in `Delivery`. It is kept so that a replay asks for each page when the run did."""
 
     sent: bool = False
     """A write whose intent is logged. From here on it is never cancelled or made again."""

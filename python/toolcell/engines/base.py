@@ -58,6 +58,8 @@ class Delivery(Struct, frozen=True):
     value: bytes = b"null"
     error: Literal["ToolError", "ToolDenied"] | None = None
     message: str = ""
+    read_ahead: bool = False
+    """Whether this is a page whose successor may be asked for before it is parsed."""
 
 
 class Failure(Struct, frozen=True, kw_only=True):

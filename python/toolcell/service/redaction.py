@@ -5,17 +5,8 @@ from collections.abc import Set
 from msgspec.structs import replace
 
 from toolcell.broker.scrubbing import given_secrets, scrub
-from toolcell.contract import Call, Grant, Request, Result
+from toolcell.contract import Grant, Request, Result
 from toolcell.policy import Policy
-
-
-def _without(secrets: Set[str], call: Call) -> Call:
-    """A call that failed can quote the script, in its reason or in the name that found no tool."""
-    if call.reason:
-        call = replace(call, reason=scrub(call.reason, secrets))
-    if call.arguments is None:
-        call = replace(call, server=scrub(call.server, secrets), tool=scrub(call.tool, secrets))
-    return call
 
 
 def for_record(
@@ -49,7 +40,9 @@ def for_record(
         stdout=stdout,
         stderr=stderr,
         result=value,
-        calls=[_without(given, call) for call in result.calls],
+        calls=[
+            replace(call, reason=call.reason and scrub(call.reason, given)) for call in result.calls
+        ],
         error=error and replace(error, message=words[0], hint=words[1]),
         warnings=[
             replace(notice, message=message)

@@ -6,11 +6,11 @@ wasmtime-py shares one slot for a callback's exception among all threads.
 """
 
 import ctypes
-import functools
 import threading
 from collections.abc import Callable
 from ctypes import byref
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 from wasmtime import Engine, WasmtimeError
 from wasmtime import _bindings as ffi
@@ -210,16 +210,22 @@ def _on_tick(_: Any, __: Any, ticks: Any, ___: Any) -> int:
     return 0
 
 
-@functools.lru_cache(maxsize=1)
+_known_exports: WeakKeyDictionary[Component, list[Any]] = WeakKeyDictionary()
+
+
 def _exports(component: Component) -> list[Any]:
-    return [component.get_export_index(name) for name in ("warm", "run")]
+    if component not in _known_exports:
+        _known_exports[component] = [component.get_export_index(name) for name in ("warm", "run")]
+    return _known_exports[component]
 
 
 class Instance:
-    """A fresh interpreter for one run, on the thread that made it. It must be closed.
+    """A fresh interpreter for one run, on the thread that made it.
 
     The marked `pages` are faulted in now. They change nothing in the guest, nor the fuel it uses.
     """
+
+    _store: Any = None
 
     def __init__(self, linker: Linker, component: Component, pages: bytes = NO_PAGES) -> None:
         self.fuel_used = 0
@@ -275,3 +281,5 @@ class Instance:
         store, self._store, self._context = self._store, None, None
         if store is not None:
             ffi._wasmtime_store_delete(store)
+
+    __del__ = close

@@ -85,14 +85,6 @@ def encode_job(job: Job) -> bytes:
     )
 
 
-def _following(delivery: Delivery) -> bytes:
-    """The keywords for the next page, if this is a page and has one."""
-    try:
-        return bytes(_split_page(delivery.value)[1])
-    except (msgspec.DecodeError, RecursionError):
-        return b"null"
-
-
 def _failure(told: _Failure) -> Failure:
     if told.kind == "memory" or told.kind == "stack":
         return Failure(kind="limit", limit=told.kind, message="", line=told.line)
@@ -214,12 +206,14 @@ class Guest:
     async def _wait(self, wait: _Wait) -> bytes:
         host = self._host
         until = None if wait.seconds is None else host.now_ns + round(wait.seconds * 1e9)
-        delivery, self._peeked = self._peeked or await host.wait(wait.only, until), None
+        delivery, self._peeked = self._peeked, None
+        if delivery is None or delivery.id != wait.only:
+            delivery = await host.wait(wait.only, until)
         if delivery is None:
             return b"null"
         if wait.peek:
             self._peeked = delivery
-            return _following(delivery)
+            return bytes(_split_page(delivery.value)[1]) if delivery.read_ahead else b"null"
         if delivery.error:
             return msgspec.json.encode((delivery.id, delivery.error, delivery.message))
         return b"[%d,null,%b]" % (delivery.id, delivery.value)
