@@ -64,7 +64,7 @@ async def tenfold(rounds: int, peer: str | None) -> AsyncIterator[Row]:
             stage.listening(_server(kind, sizes[0])) as small_server,
             stage.listening(_server(kind, sizes[1])) as large_server,
         ):
-            for _ in range(min(rounds, 3)):
+            for _ in range(min(rounds, 3) if kind == "calls" else rounds):  # Calls take long.
                 for size, (url, _) in zip(sizes, (small_server, large_server), strict=True):
                     printed = await stage.output_of(
                         sys.executable, "-m", __name__, kind, str(size), url
