@@ -51,6 +51,10 @@ class Door:
         self._flows = Flows(errand, journal)
         self._sender = Sender(errand, journal)
 
+    def without_secrets(self, value: Any) -> Any:
+        """Less the servers' credentials and the secret inputs, as a call is recorded."""
+        return scrub(value, self._secrets)
+
     async def handle(self, entry: Entry, asked: Invocation, given: Arguments) -> None:
         """Leave `entry` done or pending. Raises Held or Ended."""
         try:
@@ -85,7 +89,7 @@ class Door:
             named = error.server[:100], error.tool[:200]
             if rule := errand.policy.rule(*named):
                 call.access = rule.access
-            call.server, call.tool = scrub(named, self._secrets)
+            call.server, call.tool = self.without_secrets(named)
             if error.cause != "down":
                 raise
             server = error.server
@@ -133,7 +137,7 @@ class Door:
 
     def _show(self, call: Call, arguments: dict[str, Any]) -> None:
         shown, hidden = self._errand.policy.redacted(arguments)
-        call.arguments = scrub(shown, self._secrets)
+        call.arguments = self.without_secrets(shown)
         note_secrets(self._journal.hidden, hidden)
 
     def _bind(self, entry: Entry, tool: Tool, arguments: dict[str, Any]) -> Bound:

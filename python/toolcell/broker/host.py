@@ -15,7 +15,6 @@ from toolcell.broker.journal import Entry, Journal, digest
 from toolcell.broker.ledger import Ledger, over_limit
 from toolcell.broker.output import Output
 from toolcell.broker.replay import Replay
-from toolcell.broker.scrubbing import given_secrets, scrub
 from toolcell.catalog import NoSuchTool
 from toolcell.contract import MAX_ARGUMENTS, MAX_NESTING, Call, Error, nests_deeper
 from toolcell.engines.base import BROKEN_LINK, NO_CALL, Delivery, Invocation, Meter, Stream
@@ -160,8 +159,7 @@ class RunHost:
                 tool = self._errand.catalog().resolve(asked.via, asked.name)
                 call.server, call.tool, call.access = tool.server, tool.name, tool.rule.access
             except NoSuchTool:
-                secrets = given_secrets(self._errand.policy, journal.request.inputs)
-                call.tool = scrub(call.tool, secrets)
+                call.tool = self._the_door().without_secrets(call.tool)
         journal.entries.append(entry)
         return entry
 
@@ -171,12 +169,17 @@ class RunHost:
             self._tasks[id] = task, entry
             task.add_done_callback(lambda _: self._finished(id, task))
 
-    async def _handle(self, id: int, entry: Entry, asked: Invocation, given: Arguments) -> None:
+    def _the_door(self) -> Door:
+        """Made on first use, since many runs call nothing."""
         self._door = self._door or Door(
             self._errand, self._journal, self._ledger, lambda: not self._replay.writes_left
         )
+        return self._door
+
+    async def _handle(self, id: int, entry: Entry, asked: Invocation, given: Arguments) -> None:
+        door = self._the_door()
         try:
-            await self._door.handle(entry, asked, given)
+            await door.handle(entry, asked, given)
         except Held:
             self._held.append((id, entry, asked, given))
         except Ended as ended:
