@@ -80,11 +80,12 @@ async def cores(rounds: int, peer: str | None) -> AsyncIterator[Row]:
 
             async def native(count: int, _: int) -> list[float]:
                 pinned = f"import os\nos.sched_setaffinity(0, {allowed[:count]})\n"
-                code = pinned + _SPIN.replace("1_000_000", "4_000_000")
+                code = pinned + _SPIN.replace("1_000_000", "4_000_000") + "\nprint(total)"
                 began = time.perf_counter()
-                await asyncio.gather(
+                answers = await asyncio.gather(
                     *(stage.output_of(sys.executable, "-c", code) for _ in range(4))
                 )
+                check(answers, ["11999994\n"] * 4)
                 return [time.perf_counter() - began]
 
             contenders = {f"{f.__name__} {n}": partial(f, n) for f in (on, native) for n in (1, 2)}
