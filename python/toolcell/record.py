@@ -1,10 +1,12 @@
 """What is kept of a run, for whoever audits it."""
 
+import hashlib
 import os
 import time
 from datetime import datetime
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from toolcell.contract import CallStatus, EngineName, Grant, Mode, Notice, Request, Result, Status
@@ -14,6 +16,11 @@ from toolcell.limits import Limits
 def new_run_id() -> str:
     """`ex_`, 12 hex digits of Unix milliseconds, then 20 random ones: ids sort by age."""
     return f"ex_{time.time_ns() // 1_000_000:012x}{os.urandom(10).hex()}"
+
+
+def digest(*parts: Any) -> str:
+    """The same for equal JSON values, whatever the order of their keys. Stores hold these."""
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
 
 
 class Sandbox(Struct, frozen=True):

@@ -10,7 +10,7 @@ import msgspec
 from toolcell.broker import questions
 from toolcell.broker.errand import Ended, Errand
 from toolcell.broker.flows import Flows
-from toolcell.broker.journal import Entry, Journal, digest
+from toolcell.broker.journal import Entry, Journal
 from toolcell.broker.ledger import Ledger
 from toolcell.broker.scrubbing import given_secrets, note_secrets, scrub
 from toolcell.broker.sending import Sender
@@ -19,7 +19,7 @@ from toolcell.contract import Call, Error, Pending
 from toolcell.engines.base import Invocation
 from toolcell.limits import KIB
 from toolcell.policy import CLIENT, Bound, Denied, Verdict, bind, decide
-from toolcell.record import Approval
+from toolcell.record import Approval, digest
 from toolcell.store import StoreError
 from toolcell.upstream import Reply, UpstreamError, decode_text
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Set
 
 from toolcell.broker.errand import Errand
-from toolcell.broker.journal import Journal, digest
+from toolcell.broker.journal import Journal
+from toolcell.record import digest
 
 
 class Flows:

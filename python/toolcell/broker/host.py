@@ -11,7 +11,7 @@ import structlog
 from toolcell.broker.deadline import Deadline
 from toolcell.broker.door import Arguments, Door, Held, fail
 from toolcell.broker.errand import Ended, Errand
-from toolcell.broker.journal import Entry, Journal, digest
+from toolcell.broker.journal import Entry, Journal
 from toolcell.broker.ledger import Ledger, over_limit
 from toolcell.broker.output import Output
 from toolcell.broker.replay import Replay
@@ -19,6 +19,7 @@ from toolcell.catalog import NoSuchTool
 from toolcell.contract import MAX_ARGUMENTS, MAX_NESTING, Call, Error, nests_deeper
 from toolcell.engines.base import BROKEN_LINK, NO_CALL, Delivery, Invocation, Meter, Stream
 from toolcell.limits import show_size
+from toolcell.record import digest
 
 # How long past its timeout a run waits to learn what became of a write.
 _WRITE_GRACE = 2.0

@@ -4,7 +4,6 @@ It holds raw results and unredacted arguments, so it is stored apart from the re
 while the run is paused, is a dry run that can be applied, or is under `record = "full"`.
 """
 
-import hashlib
 from typing import Any, Literal
 
 import msgspec
@@ -14,11 +13,6 @@ from msgspec.structs import replace
 from toolcell.contract import Call, Error, Pending, Request, ToolSpec, Usage
 
 _FORMAT = 1
-
-
-def digest(*parts: Any) -> str:
-    """The same for equal JSON values, whatever the order of their keys."""
-    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
 
 
 class Entry(Struct, kw_only=True, omit_defaults=True):

@@ -10,7 +10,6 @@ from typing import Self
 from msgspec.structs import replace
 
 from toolcell.broker import Journal
-from toolcell.broker.journal import digest
 from toolcell.catalog import Catalog
 from toolcell.contract import (
     OWNER,
@@ -25,7 +24,7 @@ from toolcell.contract import (
 )
 from toolcell.logs import default_to_quiet
 from toolcell.policy import Policy, load_policies
-from toolcell.record import Filter, Listing, Record, new_run_id
+from toolcell.record import Filter, Listing, Record, digest, new_run_id
 from toolcell.service import access, intake
 from toolcell.service.admission import Admission
 from toolcell.service.records import Records, refusing
