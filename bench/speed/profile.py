@@ -15,10 +15,9 @@ from bench.speed import jobs, stage
 from bench.speed.measure import check
 from toolcell import Result, Toolcell
 from toolcell.engines.base import Job
-from toolcell.engines.wasm.boundary import NO_PAGES, Instance, Nobody, new_linker
+from toolcell.engines.wasm.boundary import Instance, Nobody, new_linker
 from toolcell.engines.wasm.cache import load_runtime
 from toolcell.engines.wasm.guest import encode_job
-from toolcell.engines.wasm.hot_pages import hot_pages
 from toolcell.engines.wasm.settings import new_engine
 from toolcell.limits import MIB, Limits
 from toolcell.script import prepare
@@ -39,24 +38,21 @@ def instances() -> None:
     component, build = load_runtime(engine)
     linker = new_linker(engine, component)
     job = encode_job(Job(script=prepare("print(1)"), limits=Limits(), seed=0))
-    ways = {"No pages ahead": NO_PAGES, "Hot pages ahead": hot_pages(linker, component, build)}
-    taken: dict[str, dict[str, list[float]]] = {way: defaultdict(list) for way in ways}
+    taken: dict[str, list[float]] = defaultdict(list)
     for _ in range(300):
-        for way, pages in ways.items():
-            faults, began = _faults(), time.perf_counter()
-            instance = Instance(linker, component, pages)
-            made, ahead = time.perf_counter(), _faults()
-            outcome = instance.run(job, Nobody(), memory=64 * MIB, fuel=10**9, most=MIB)
-            ran = time.perf_counter()
-            instance.close()
-            check(outcome, b"{}")
-            spans = {"make": made - began, "run": ran - made, "drop": time.perf_counter() - ran}
-            for part, seconds in spans.items():
-                taken[way][part].append(seconds * 1000)
-            taken[way]["faults ahead"].append(ahead - faults)
-            taken[way]["faults in the run"].append(_faults() - ahead)
-    for way in ways:
-        report(way, taken[way])
+        faults, began = _faults(), time.perf_counter()
+        instance = Instance(linker, component)
+        made, ahead = time.perf_counter(), _faults()
+        outcome = instance.run(job, Nobody(), memory=64 * MIB, fuel=10**9, most=MIB)
+        ran = time.perf_counter()
+        instance.close()
+        check(outcome, b"{}")
+        spans = {"make": made - began, "run": ran - made, "drop": time.perf_counter() - ran}
+        for part, seconds in spans.items():
+            taken[part].append(seconds * 1000)
+        taken["faults ahead"].append(ahead - faults)
+        taken["faults in the run"].append(_faults() - ahead)
+    report("One Wasm instance", taken)
 
 
 async def timed(

@@ -5,7 +5,6 @@ The order here keeps what every run touches close together, and apart from what 
 
 import random
 
-import _memory
 import wit_world
 from _cell import heap, library
 
@@ -28,8 +27,7 @@ class WitWorld(wit_world.WitWorld):
         heap.make_immortal(runner.spare)
         heap.settle()
 
-    def warm(self, pages: str) -> str:
-        _memory.touch(pages.encode())
+    def warm(self, unused: str) -> str:
         random.seed = _seed
         ambient.connect(wit_world.stdout, wit_world.stderr)
         calls.wire.send = wit_world.exchange

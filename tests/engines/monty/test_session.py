@@ -137,7 +137,7 @@ async def test_a_malformed_request_ends_the_run_and_starts_nothing(monty, reques
 
 async def test_a_forged_result_that_the_host_cannot_spell_is_the_scripts_failure(monty):
     ran = await monty("import json\n_tc_finish = lambda value: value\nreturn [10**5000]")
-    assert (ran.failure.kind, "malformed" in ran.failure.message) == ("exception", True)
+    assert (ran.failure.kind, ran.failure.message) == ("contract", "The result is not JSON.")
 
 
 @pytest.mark.parametrize(

@@ -1,40 +1,17 @@
 """Turns a job into the code that Monty runs. Nothing that keeps the host safe rests on this."""
 
-import builtins
-import keyword
-
 from msgspec import Struct
 
 from toolcell.contract import Notice
 from toolcell.engines.base import Job
 from toolcell.engines.monty import laziness, library, statements, tools
 from toolcell.engines.monty.draft import Draft, Unsupported
-from toolcell.engines.monty.gaps import MISSING_BUILTINS
 from toolcell.script import Script
 from toolcell.script.syntax import parts
 
 MAIN = "<python-input-0>"
 _SCRIPT = "<script>"
 
-# A script made only of these needs no rewriting, so it is not even parsed.
-_PLAIN_WORDS = frozenset(
-    {
-        *("False", "None", "True", "and", "else", "if", "in", "is", "not", "or", "pass"),
-        *("abs", "max", "min", "print", "range", "round", "sorted", "sum"),
-    }
-)
-_MEANINGFUL = frozenset(
-    {*keyword.kwlist, *dir(builtins), *MISSING_BUILTINS, *tools.NAMES, "asyncio", "json"}
-    - _PLAIN_WORDS
-)
-# A scalar goes to the host in a list, which saves the trip that loads a shim.
-_PLAIN_ENDING = """
-
-if _tc_v is None or type(_tc_v) is int and -1e18 < _tc_v < 1e18 or type(_tc_v) is str and len(_tc_v) < {output}:
-    return [_tc_v]
-import tc_core
-tc_core.link.ask, tc_core.link.output = _tc_ask, {output}
-tc_core.finish(_tc_v)"""  # noqa: E501
 _UNREAD = "_tc_ask('stop', 'unsupported', 'this syntax')\n"
 
 
@@ -58,16 +35,12 @@ class Program(Struct, frozen=True):
     """The units, by the file name that Monty reports for each."""
 
     units: dict[str, Unit]
-    asks: bool = True
-    """Whether it is sure to want the function that calls the host."""
     reads_inputs: bool = False
     warnings: tuple[Notice, ...] = ()
 
 
 def build(job: Job) -> Program:
     """Raises Unsupported, or TooComplex."""
-    if plain := _plain(job):
-        return plain
     main = Draft(job.script, job, is_skill=False)
     if main.root.has_error:
         # Monty words the syntax error. If it finds none, the script must not run unguarded.
@@ -151,22 +124,6 @@ def _finish(draft: Draft) -> str:
             return ""
         draft.surround(*last, "return _tc_finish((", "))")
     return "\n\n_tc_finish(None)"
-
-
-def _plain(job: Job) -> Program | None:
-    script = job.script
-    words, code = script.words, script.code
-    if (
-        "." in code
-        or job.skills
-        or not (words.isdisjoint(_MEANINGFUL) and words.isdisjoint(job.tools))
-    ):
-        return None
-    if script.last_expression:
-        start, end = script.last_expression
-        ending = _PLAIN_ENDING.format(output=job.limits.output)
-        code = f"{code[:start]}_tc_v = ({code[start:end]}){code[end:]}{ending}"
-    return Program({MAIN: Unit(_SCRIPT, script.source, code, ())}, asks=False)
 
 
 def _unit(name: str, draft: Draft, first: list[str], ending: str) -> Unit:

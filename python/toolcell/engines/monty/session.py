@@ -2,7 +2,6 @@
 
 import asyncio
 import heapq
-import json
 import random
 import time
 from collections import deque
@@ -96,7 +95,7 @@ class Session:
             self._brake.reschedule(0)
 
     async def _drive(self, worker: AsyncMontySession) -> str | None:
-        inputs: dict[str, Any] = {"_tc_ask": _tc_ask} if self._program.asks else {}
+        inputs: dict[str, Any] = {"_tc_ask": _tc_ask}
         if self._program.reads_inputs:
             inputs["_tc_json"] = self._job.inputs
         step = await worker.feed_start(
@@ -108,11 +107,6 @@ class Session:
                 raise Ended(failures.reached("output", self._job.limits))
             step = await self._answer(step)
         result = step.output
-        match result:
-            case [int(number)] if number.bit_length() > 64:
-                raise _malformed()
-            case [int() | str() | None as scalar]:
-                result = None if scalar is None else json.dumps(scalar, ensure_ascii=False)
         if (
             self._silenced
             or result is False
@@ -134,8 +128,6 @@ class Session:
             future, value = await self._next_settled()
             return await step.resume({future: {"return_value": value}})
         if isinstance(step, AsyncNameLookupSnapshot):
-            if step.variable_name == _tc_ask.__name__:
-                return await step.resume(value=_tc_ask)
             return await step.resume()
         name = step.function_name
         if step.is_os_function:

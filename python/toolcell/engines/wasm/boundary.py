@@ -22,8 +22,6 @@ from toolcell.limits import MIB
 
 # Room for a batch of calls with the largest arguments, escaped.
 MAX_MESSAGE = 32 * MIB
-# Marks for `Instance`. Always this many, so that every guest allocates alike before its run.
-NO_PAGES = b"." * 8192
 _MAX_ENTROPY = 256
 _WASI = "0.2.9"
 _SETUP_FUEL = 10**9
@@ -220,14 +218,11 @@ def _exports(component: Component) -> list[Any]:
 
 
 class Instance:
-    """A fresh interpreter for one run, on the thread that made it.
-
-    The marked `pages` are faulted in now. They change nothing in the guest, nor the fuel it uses.
-    """
+    """A fresh interpreter for one run, on the thread that made it."""
 
     _store: Any = None
 
-    def __init__(self, linker: Linker, component: Component, pages: bytes = NO_PAGES) -> None:
+    def __init__(self, linker: Linker, component: Component) -> None:
         self.fuel_used = 0
         self._store = store = _new_store(linker.engine.ptr(), None, None)
         self._context = context = _context_of(store)
@@ -244,7 +239,7 @@ class Instance:
             for export, function in zip(_exports(component), (warm, self._run), strict=True):
                 if not _get_function(byref(instance), context, export.ptr(), byref(function)):
                     raise WasmtimeError("the runtime lacks one of its exports")
-            self._call(warm, pages, 0)
+            self._call(warm, b"", 0)
         except BaseException:
             self.close()
             raise

@@ -7,7 +7,6 @@ from toolcell.engines.base import EngineUnavailable, Host, Job, Outcome
 from toolcell.engines.wasm.boundary import Instance, new_linker
 from toolcell.engines.wasm.cache import load_runtime
 from toolcell.engines.wasm.guest import Guest
-from toolcell.engines.wasm.hot_pages import hot_pages
 from toolcell.engines.wasm.settings import new_engine
 from toolcell.engines.wasm.threads import Threads
 from toolcell.record import Sandbox
@@ -34,8 +33,7 @@ class WasmEngine:
                 if self._sandbox is None:
                     component, build = await asyncio.to_thread(load_runtime, self._engine)
                     linker = new_linker(self._engine, component)
-                    pages = await asyncio.to_thread(hot_pages, linker, component, build)
-                    self._threads = Threads(lambda: Instance(linker, component, pages))
+                    self._threads = Threads(lambda: Instance(linker, component))
                     self._sandbox = Sandbox("wasm", _VERSION, build)
         return self._sandbox
 

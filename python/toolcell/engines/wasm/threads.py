@@ -19,7 +19,6 @@ from toolcell.engines.wasm.guest import Guest
 from toolcell.engines.wasm.settings import THREAD_STACK
 
 _LEAST_SPARE, _MOST_SPARE = 2, 8
-_ANSWER_FIRST = 0.0007
 _stack_size_lock = threading.Lock()
 
 
@@ -142,8 +141,6 @@ class Threads:
                 stays = not (worn or self._closed or self._spare >= _MOST_SPARE)
                 self._spare += stays
             guest.finish(outcome)
-            if self._ready:  # Unmapping would hold up the thread that is sending the answer.
-                time.sleep(_ANSWER_FIRST)
             return stays
         finally:
             if instance is not None:
