@@ -35,7 +35,7 @@ def _faults() -> int:
 def instances() -> None:
     """The life of an instance, on one thread and with no service around it."""
     engine = new_engine()
-    component, build = load_runtime(engine)
+    component, _ = load_runtime(engine)
     linker = new_linker(engine, component)
     job = encode_job(Job(script=prepare("print(1)"), limits=Limits(), seed=0))
     taken: dict[str, list[float]] = defaultdict(list)
