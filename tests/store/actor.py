@@ -29,7 +29,7 @@ async def crowd(url):
         for number in range(10):
             store.add(record())
             try:
-                await store.intend(lease, write(f"c{number}"), quotas=[Quota(count=12)])
+                await store.log_write_intent(lease, write(f"c{number}"), quotas=[Quota(count=12)])
                 granted += 1
             except QuotaExceeded:
                 pass
@@ -62,7 +62,7 @@ async def harm(url, name, point):
         else:
             store._database.wait = wait_then_strike
         try:
-            await store.intend(lease, write(), quotas=[Quota(count=1)])
+            await store.log_write_intent(lease, write(), quotas=[Quota(count=1)])
             say("send")
         except StoreError:
             say("refused")
@@ -77,12 +77,12 @@ async def fill(url):
         resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(store.name + "-wal"), limits[1]))
         store.add(record())
         try:
-            await store.intend(lease, write("lost"))
+            await store.log_write_intent(lease, write("lost"))
         except Unavailable:
             say("refused", store.healthy)
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         await until(lambda: store.healthy and not store.queued)
-        await store.intend(lease, write("kept"))
+        await store.log_write_intent(lease, write("kept"))
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ async def test_racing_requests_with_one_key_begin_once(stores):
 async def test_an_interruption_frees_the_key_only_before_a_write(stores, store_url, wrote, died):
     run, lease = await running(stores[0], key="k")
     if wrote:
-        await stores[0].intend(lease, write())
+        await stores[0].log_write_intent(lease, write())
     if died:
         lapse(store_url, run)
     else:
@@ -57,7 +57,7 @@ async def test_a_lapsed_run_is_ended_and_a_live_one_is_renewed(replica, store_ur
     owner, other = await replica(lease=2), await replica(lease=2)
     live, kept = await running(owner)
     dead, dropped = await running(owner)
-    await owner.intend(dropped, write())
+    await owner.log_write_intent(dropped, write())
     del dropped
     await until(lambda: status(store_url, dead) == "error")
     assert (status(store_url, live), kept.valid()) == ("running", True)
@@ -76,7 +76,7 @@ async def test_a_holder_that_was_replaced_can_do_nothing(store, store_url):
     lapse(store_url, run)
     assert await loss == "lost"
     for late in (
-        store.intend(lease, write()),
+        store.log_write_intent(lease, write()),
         store.allow(lease, approval()),
         store.pause(lease, run, b"", [], later()),
         store.finish(lease, ended(run)),
@@ -93,7 +93,7 @@ async def test_the_lease_from_before_a_pause_does_not_act_on_the_resumed_run(sto
     with pytest.raises(LeaseLost):
         await store.finish(first, ended(run))
     assert (first.valid(), second.valid()) == (False, True)
-    await store.intend(second, write())
+    await store.log_write_intent(second, write())
 
 
 async def test_a_cancel_reaches_the_holder_on_another_replica(store, replica):
@@ -102,7 +102,7 @@ async def test_a_cancel_reaches_the_holder_on_another_replica(store, replica):
     assert (await (await replica()).cancel(run.id)).result.status == "running"
     assert await loss == "cancelled"
     with pytest.raises(LeaseLost, match="cancelled"):
-        await store.intend(lease, write())
+        await store.log_write_intent(lease, write())
     with pytest.raises(Conflict, match="cancelled"):
         await store.pause(lease, run, b"", [], later())
     await store.finish(lease, ended(run, "cancelled"))

@@ -64,8 +64,8 @@ async def test_a_frozen_store_opens_whole(store_url, replica, revision):
     lease, _, state = await store.resume(frozen["paused"]["id"], YES, by="bob")
     assert state == b"\0journal\xff"
     with pytest.raises(QuotaExceeded):
-        await store.intend(lease, write(), quotas=[Quota(count=1, seconds=4e9)])
-    await store.intend(lease, write(), approval=("c1", "d"))
+        await store.log_write_intent(lease, write(), quotas=[Quota(count=1, seconds=4e9)])
+    await store.log_write_intent(lease, write(), approval=("c1", "d"))
 
 
 async def test_stores_may_open_together(replica):

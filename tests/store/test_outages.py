@@ -15,11 +15,11 @@ def impatient(monkeypatch):
 
 async def test_an_outage_refuses_writes_and_loses_nothing(store, store_url):
     run, lease = await running(store)
-    await store.intend(lease, write())
+    await store.log_write_intent(lease, write())
     added = record()
     with outage(store_url):
         with pytest.raises(Unavailable) as refusal:
-            await store.intend(lease, write("c2"))
+            await store.log_write_intent(lease, write("c2"))
         with pytest.raises(Unavailable):
             await running(store)
         await store.settle(run.id, "c1", "ok")
@@ -83,7 +83,7 @@ async def test_a_locked_run_holds_up_no_other(postgres_url, monkeypatch):
             blocker.execute("SELECT 1 FROM toolcell_runs WHERE id = %s FOR UPDATE", [stuck.id])
             monkeypatch.setattr(database, "PATIENCE", 1)
             with pytest.raises(Unavailable, match="did not answer"):
-                await store.intend(stuck_lease, write())
+                await store.log_write_intent(stuck_lease, write())
             ended_runs = "SELECT id FROM toolcell_runs WHERE status = 'error'"
             await until(lambda: sql(postgres_url, ended_runs) == [(dead.id,)])
             assert live.valid()

@@ -64,7 +64,7 @@ async def test_killed_inside_the_intent_leaves_no_trace_of_it(store, store_url, 
     assert (await interrupted(store, await line(process))).writes == []
     _, lease = await running(store, key="k")
     assert isinstance(lease, Lease)
-    await store.intend(lease, write(), quotas=[Quota(count=1)])
+    await store.log_write_intent(lease, write(), quotas=[Quota(count=1)])
 
 
 async def test_killed_after_the_intent_keeps_the_write_the_key_and_the_quota(store, store_url, act):
@@ -74,7 +74,7 @@ async def test_killed_after_the_intent_keeps_the_write_the_key_and_the_quota(sto
     assert (await running(store, key="k"))[1] == found
     _, lease = await running(store)
     with pytest.raises(QuotaExceeded):
-        await store.intend(lease, write(), quotas=[Quota(count=1)])
+        await store.log_write_intent(lease, write(), quotas=[Quota(count=1)])
 
 
 async def test_stalled_past_its_lease_after_the_intent_does_not_send(store, store_url, act):
@@ -94,7 +94,7 @@ async def test_stalled_inside_the_intent_is_thrown_out_of_its_locks(postgres_url
         run_id = await line(process)
         await stopped(process)
         _, lease = await running(store)
-        await store.intend(lease, write(), quotas=[Quota(count=1)])
+        await store.log_write_intent(lease, write(), quotas=[Quota(count=1)])
         assert (await interrupted(store, run_id)).writes == []
         process.send_signal(signal.SIGCONT)
         assert await line(process) == "refused"

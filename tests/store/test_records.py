@@ -81,7 +81,7 @@ async def test_odd_text_stays_text_everywhere(store):
         run, lease = await running(store, key=text, **fields)
         await store.pause(lease, run, b"\0\xff", [approval(text)], later())
         lease, _, state = await store.resume(run.id, [Decision(text, True, text)], by=text)
-        await store.intend(lease, write(text, note=text), approval=(text, "d"))
+        await store.log_write_intent(lease, write(text, note=text), approval=(text, "d"))
         await store.settle(run.id, text, "ok")
         await store.finish(lease, ended(run))
         await store.mark_sources(text, [text])
@@ -110,7 +110,7 @@ async def test_numbers_come_back_exactly(store):
     store.add(added)
     await store.flush()
     run, lease = await running(store)
-    await store.intend(lease, write(n=numbers))
+    await store.log_write_intent(lease, write(n=numbers))
     found = await store.get(added.id, tenant=None)
     logged = (await store.get(run.id, tenant=None)).writes[0]
     for back in (found.request.inputs["n"], found.result.result, logged.arguments["n"]):
@@ -136,7 +136,7 @@ async def test_lists_filter_and_page(store):
         store.add(run)
     waiting = await paused(store)
     writer, lease = await running(store, subject="ann")
-    await store.intend(lease, write())
+    await store.log_write_intent(lease, write())
 
     everything = await ids(store)
     assert everything == sorted([old.id, other.id, waiting.id, writer.id], reverse=True)
@@ -167,7 +167,7 @@ async def test_retention_spares_runs_that_have_not_ended(replica, store_url, mon
     live, _held = await running(store)
     done = await paused(store)
     lease, done, _ = await store.resume(done.id, YES, by=None)
-    await store.intend(lease, write(), approval=("c1", "d"))
+    await store.log_write_intent(lease, write(), approval=("c1", "d"))
     await store.finish(lease, ended(done), b"full record")
     for _ in range(5):
         store.add(record())

@@ -13,16 +13,16 @@ async def test_an_approved_write_is_logged_and_settled_once(store):
     run = await paused(store)
     lease, resumed, _ = await store.resume(run.id, YES, by="ann")
     assert [(a.state, a.decided_by) for a in resumed.approvals] == [("approved", "ann")]
-    await store.intend(lease, write(amount=5), approval=("c1", "d"))
+    await store.log_write_intent(lease, write(amount=5), approval=("c1", "d"))
 
     found = await store.get(run.id, tenant=None)
     assert (found.result.status, found.result.pending) == ("running", [])
     assert [call.status for call in found.result.calls] == ["unknown"]
     assert found.approvals[0].state == "used"
     with pytest.raises(Conflict, match="never sent twice"):
-        await store.intend(lease, write())
+        await store.log_write_intent(lease, write())
     with pytest.raises(NotApproved, match="already used"):
-        await store.intend(lease, write("c2"), approval=("c1", "d"))
+        await store.log_write_intent(lease, write("c2"), approval=("c1", "d"))
 
     await store.settle(run.id, "c1", "ok")
     await store.settle(run.id, "c1", "error")
@@ -45,21 +45,21 @@ async def test_only_a_live_approval_of_the_same_call_will_do(store):
         (stranger, "c1", "d"),
     ]:
         with pytest.raises(NotApproved):
-            await store.intend(holder, write(call_id), approval=(call_id, digest))
+            await store.log_write_intent(holder, write(call_id), approval=(call_id, digest))
     assert (await store.get(run.id, tenant=None)).writes == []
 
 
 async def test_nothing_revives_a_used_approval(store):
     run, lease = await running(store)
     await store.allow(lease, approval(state="approved"))
-    await store.intend(lease, None, approval=("c1", "d"))
+    await store.log_write_intent(lease, None, approval=("c1", "d"))
     await store.allow(lease, approval(state="approved"))
     await store.pause(lease, run, b"", [approval()], later())
     with pytest.raises(Conflict, match="not waiting"):
         await store.resume(run.id, YES, by=None)
     lease, _, _ = await store.resume(run.id, [], by=None)
     with pytest.raises(NotApproved):
-        await store.intend(lease, None, approval=("c1", "d"))
+        await store.log_write_intent(lease, None, approval=("c1", "d"))
 
 
 async def test_a_refused_intent_uses_up_nothing(store):
@@ -67,17 +67,20 @@ async def test_a_refused_intent_uses_up_nothing(store):
     await store.allow(lease, approval(state="approved"))
     one, none = Quota("a", 1), Quota("b", 0)
     with pytest.raises(QuotaExceeded) as refusal:
-        await store.intend(lease, write(), approval=("c1", "d"), quotas=[one, none])
+        await store.log_write_intent(lease, write(), approval=("c1", "d"), quotas=[one, none])
     assert refusal.value.quota == none
-    await store.intend(lease, write(), approval=("c1", "d"), quotas=[one, one])
+    await store.log_write_intent(lease, write(), approval=("c1", "d"), quotas=[one, one])
     assert len((await store.get(run.id, tenant=None)).writes) == 1
 
 
 async def test_racing_approvers_resume_once_and_racing_intents_log_once(stores):
     run = await paused(stores[0])
     [(lease, _, _)] = await race([s.resume(run.id, YES, by=None) for s in stores * 3], Conflict)
-    assert len(await race([s.intend(lease, write()) for s in stores * 3], Conflict)) == 1
-    uses = [s.intend(lease, write(f"n{i}"), approval=("c1", "d")) for i, s in enumerate(stores * 3)]
+    assert len(await race([s.log_write_intent(lease, write()) for s in stores * 3], Conflict)) == 1
+    uses = [
+        s.log_write_intent(lease, write(f"n{i}"), approval=("c1", "d"))
+        for i, s in enumerate(stores * 3)
+    ]
     assert len(await race(uses, NotApproved)) == 1
 
 
@@ -86,7 +89,7 @@ async def test_quotas_hold_across_replicas_in_any_order(stores):
 
     async def attempt(number, store):
         _, lease = await running(store)
-        await store.intend(lease, write(), quotas=both if number % 2 else both[::-1])
+        await store.log_write_intent(lease, write(), quotas=both if number % 2 else both[::-1])
 
     assert len(await race([attempt(*x) for x in enumerate(stores * 8)], QuotaExceeded)) == 7
 
@@ -94,7 +97,7 @@ async def test_quotas_hold_across_replicas_in_any_order(stores):
 async def test_each_tenant_and_policy_has_its_own_quota(store):
     for fields in ({}, {"tenant": ""}, {"tenant": "acme"}, {"policy": "bank"}):
         _, lease = await running(store, **fields)
-        uses = [store.intend(lease, None, quotas=[Quota()]) for _ in range(4)]
+        uses = [store.log_write_intent(lease, None, quotas=[Quota()]) for _ in range(4)]
         assert len(await race(uses, QuotaExceeded)) == 3
 
 
@@ -103,10 +106,10 @@ async def test_a_quota_slides_so_its_edge_frees_only_what_is_old(store, store_ur
 
     async def granted_after(minutes):
         sql(store_url, f"UPDATE toolcell_quota_uses SET used_at = used_at - {minutes * 60_000}")
-        uses = [store.intend(lease, None, quotas=[Quota()]) for _ in range(4)]
+        uses = [store.log_write_intent(lease, None, quotas=[Quota()]) for _ in range(4)]
         return len(await race(uses, QuotaExceeded))
 
-    await store.intend(lease, None, quotas=[Quota()])
+    await store.log_write_intent(lease, None, quotas=[Quota()])
     assert [await granted_after(minutes) for minutes in (58, 3, 50, 8)] == [2, 1, 0, 2]
 
 
@@ -116,14 +119,14 @@ async def test_the_database_has_the_last_word_on_a_lease(store, store_url, chang
     sql(store_url, f"UPDATE toolcell_runs SET {change}")
     assert lease.valid()
     with pytest.raises(LeaseLost):
-        await store.intend(lease, write())
+        await store.log_write_intent(lease, write())
     assert not lease.valid()
     assert (await store.get(run.id, tenant=None)).writes == []
 
 
 async def test_a_caller_that_hangs_up_loses_no_outcome(store):
     run, lease = await running(store)
-    await store.intend(lease, write())
+    await store.log_write_intent(lease, write())
     for work in (store.settle(run.id, "c1", "ok"), store.finish(lease, ended(run))):
         task = asyncio.create_task(work)
         await asyncio.sleep(0)
@@ -135,7 +138,7 @@ async def test_a_caller_that_hangs_up_loses_no_outcome(store):
 
 async def test_an_intent_committed_after_its_caller_left_is_marked_unsent(store, store_url):
     run, lease = await running(store)
-    task = asyncio.create_task(store.intend(lease, write()))
+    task = asyncio.create_task(store.log_write_intent(lease, write()))
     await asyncio.sleep(0)
     # Holding the loop keeps the task from seeing that its transaction has committed.
     while not sql(store_url, "SELECT 1 FROM toolcell_writes"):

@@ -155,7 +155,7 @@ class Store:
         self._keeper.keep(lease)
         return lease
 
-    async def intend(
+    async def log_write_intent(
         self,
         lease: Lease,
         write: Write | None,
@@ -186,6 +186,8 @@ class Store:
             if write is not None:
                 self._backlog.owe(withdraw, after=job)
             raise
+
+    intend = log_write_intent
 
     async def allow(self, lease: Lease, approval: Approval) -> None:
         """Add an approval that was given beforehand. Raises LeaseLost."""
