@@ -14,10 +14,10 @@ from bench.speed import jobs, stage
 from bench.speed.measure import Row, Timing, interleave, sampler, versus
 from toolcell import parse_policy
 from toolcell.limits import GIB
+from toolcell.masking import Masker
 from toolcell.upstream.endpoint import Endpoint
 from toolcell.upstream.handshake import establish
 from toolcell.upstream.link import Link
-from toolcell.upstream.masking import Masker
 from toolcell.upstream.streamable import StreamableLink
 
 _OURS, _THEIRS = ("execute_python", jobs.OURS), ("execute", jobs.FASTMCP)

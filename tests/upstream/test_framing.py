@@ -3,6 +3,7 @@ import json
 import pytest
 
 from toolcell.limits import KIB, MIB
+from toolcell.sse import read_events
 from toolcell.upstream import TooLarge
 from toolcell.upstream.framing import Events, Inbox
 from toolcell.upstream.messages import reply_id
@@ -42,3 +43,19 @@ async def test_a_reply_is_held_to_its_own_callers_cap_before_it_ends():
 )
 def test_data_cannot_pose_as_a_replys_id(message):
     assert reply_id(message, message) is None
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("size", [1, 3, 1000])
+async def test_whole_events_are_read_whatever_their_name(ending, size):
+    data = (STREAM + "data:\n\ndata: unfinished\n").replace("\n", ending).encode()
+
+    async def chunks():
+        for start in range(0, len(data), size):
+            yield data[start : start + size]
+
+    assert [json.loads(event) async for event in read_events(chunks())] == [
+        {"method": "first"},
+        {"id": 1, "result": 0},
+        {"id": 1, "result": "é"},
+    ]

@@ -1,10 +1,11 @@
 import json
+from functools import partial
 from urllib.parse import quote, quote_plus
 
 import pytest
 
+from toolcell.masking import Masker, redact
 from toolcell.upstream import mask
-from toolcell.upstream.masking import Masker
 
 SECRET = 'p@ss/w"rd\\ é😀<9>'
 ESCAPED = json.dumps(SECRET)[1:-1]
@@ -52,3 +53,31 @@ def test_each_line_of_a_key_is_masked():
 def test_a_clean_document_is_not_copied():
     document = b'{"a": "\\u00e9"}'
     assert Masker([SECRET]).json(document) is document
+
+
+@pytest.mark.parametrize("write", [str, repr, json.dumps, partial(json.dumps, ensure_ascii=False)])
+@pytest.mark.parametrize("around", ["", '"'])
+@pytest.mark.parametrize("secret", [SECRET, "it's é\x01\n\U000e0001", "half \ud800"])
+def test_both_maskers_know_how_python_and_json_escape(secret, around, write):
+    text = write(around + secret + around)
+    assert mask(text, [secret])[1:-1] == write(around + "[masked]" + around)[1:-1]
+    assert redact(text, [secret])[1:-1] == write(around + "[redacted]" + around)[1:-1]
+
+
+def test_redact_hides_keys_strings_and_equal_integers():
+    value = {"a 1234": ("x1234y", 1234, 12345, 1234.0, None), "b": [{1234: "12"}, "34"]}
+    assert redact(value, ["1234"]) == {
+        "a [redacted]": ["x[redacted]y", "[redacted]", 12345, 1234.0, None],
+        "b": [{"[redacted]": "12"}, "34"],
+    }
+    assert "a 1234" in value
+    assert redact([1234], ["1234"]) == ["[redacted]"]
+
+
+def test_redact_does_not_copy_a_clean_value():
+    value = {"a": ["b-", 1]}
+    assert redact(value, ["b-c-d", ""]) is value
+
+
+def test_redact_takes_the_longest_secret_and_leaves_its_own_marker_alone():
+    assert redact("abcd-efgh abcd", ["abcd", "abcd-efgh", "dact"]) == "[redacted] [redacted]"

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from toolcell.masking import Masker
 from toolcell.upstream import decode_text
-from toolcell.upstream.masking import Masker
 from toolcell.upstream.results import MAX_ERROR, read_reply
 
 

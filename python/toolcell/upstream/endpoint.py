@@ -10,6 +10,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from toolcell.limits import KIB, MIB
+from toolcell.masking import Masker
 from toolcell.policy import Server
 from toolcell.upstream.errors import (
     Broken,
@@ -20,7 +21,6 @@ from toolcell.upstream.errors import (
     UpstreamError,
 )
 from toolcell.upstream.link import Headers
-from toolcell.upstream.masking import Masker
 from toolcell.upstream.oauth import Tokens
 
 CONNECT_TIMEOUT = 10

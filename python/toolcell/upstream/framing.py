@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from toolcell.limits import KIB, MIB
+from toolcell.sse import MAX_FIELD, SseParser
 from toolcell.upstream.errors import Broken, TooLarge, Unanswered, UpstreamError
 from toolcell.upstream.messages import ADDRESS, Address, decode, reply_id
 
@@ -129,68 +130,23 @@ class Inbox:
             )
 
 
-def feed_lines(chunk: bytes, add: Callable[[bytes], None], end: Callable[[], None]) -> None:
-    """Pass on each piece of a line, and each line's end."""
-    start = 0
-    while (stop := chunk.find(b"\n", start)) >= 0:
-        add(chunk[start:stop])
-        end()
-        start = stop + 1
-    if start < len(chunk):
-        add(chunk[start:])
-
-
-class Events:
-    """A server-sent event stream, whose data goes to an inbox as it arrives.
-
-    SSE libraries hold a whole event as text before they yield it, under one cap for all. Here
-    each reply has a cap of its own, and one that is too large must not end the stream.
-    """
+class Events(SseParser):
+    """An MCP event stream: messages go to an inbox, and an `endpoint` event to `on_endpoint`."""
 
     def __init__(self, inbox: Inbox, on_endpoint: Callable[[str], None] | None = None) -> None:
-        self.last_id: str | None = None
-        self.retry = 1.0
+        super().__init__(self._add_data, self._end_event)
         self._inbox = inbox
         self._on_endpoint = on_endpoint
-        self._line = b""
-        self._event = b""
-        self._in_data = False
-        self._after_return = False
+        self._endpoint = b""
 
-    def feed(self, chunk: bytes) -> None:
-        if self._after_return:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_return = chunk.endswith(b"\r")
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-        feed_lines(chunk, self._add, self._end_line)
-
-    def _add(self, piece: bytes) -> None:
-        if self._in_data:
+    def _add_data(self, piece: bytes) -> None:
+        if self.event in (b"", b"message"):
             self._inbox.add(piece)
-            return
-        line = (self._line + piece).removeprefix(b"\xef\xbb\xbf")
-        if line.startswith(b"data:") and self._event in (b"", b"message"):
-            self._in_data = True
-            self._inbox.add(line[5:])
-        else:
-            self._line = line[: 8 * KIB]
+        elif self.event == b"endpoint":
+            self._endpoint = (self._endpoint + piece)[:MAX_FIELD]
 
-    def _end_line(self) -> None:
-        line, self._line = self._line, b""
-        name, _, value = line.partition(b":")
-        value = value.strip()
-        if self._in_data:
-            self._in_data = False
-            self._inbox.add(b"\n")
-        elif not line:
-            self._event = b""
-            self._inbox.end()
-        elif name == b"event":
-            self._event = value
-        elif name == b"id" and value.isascii() and value.decode().isprintable():
-            self.last_id = value.decode() or None
-        elif name == b"retry" and value.isdigit():
-            self.retry = min(max(int(value[:9]) / 1000, 0.05), 30)
-        elif name == b"data" and self._event == b"endpoint" and self._on_endpoint:
-            self._on_endpoint(value.decode("utf-8", "replace"))
+    def _end_event(self) -> None:
+        self._inbox.end()
+        endpoint, self._endpoint = self._endpoint, b""
+        if endpoint and self._on_endpoint:
+            self._on_endpoint(endpoint.strip().decode("utf-8", "replace"))

@@ -1,7 +1,6 @@
 """Read a server's tools, within bounds, and keep the usable ones."""
 
 import asyncio
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +16,9 @@ from msgspec import Raw, Struct
 
 from toolcell.contract import MAX_NESTING, ToolSpec, nests_deeper
 from toolcell.limits import MIB, show_size
+from toolcell.masking import Masker
 from toolcell.upstream.errors import TooLarge, Unanswered
 from toolcell.upstream.link import Link
-from toolcell.upstream.masking import Masker
 from toolcell.upstream.messages import Response, decode, result_of
 
 MAX_TOOLS = 10_000
@@ -45,9 +44,14 @@ _DEFINITION = msgspec.json.Decoder(_Definition)
 
 
 class Listing(Struct, frozen=True):
-    """A server's tools by name. `skipped` says what was wrong with each of the others."""
+    """A server's tools by name. `skipped` says what was wrong with each of the others.
 
-    digest: bytes
+    It was parsed from `definitions`, with `secrets` masked.
+    """
+
+    definitions: list[Raw]
+    stateless: bool
+    secrets: frozenset[str]
     tools: dict[str, ToolSpec]
     mirrored: dict[str, dict[tuple[str, ...], str]]
     skipped: list[str]
@@ -77,8 +81,8 @@ def _spec(source: bytes) -> ToolSpec:
     )
 
 
-def _parse(digest: bytes, definitions: list[Raw], stateless: bool, masker: Masker) -> Listing:
-    listing = Listing(digest, {}, {}, [])
+def parse_tools(definitions: list[Raw], stateless: bool, masker: Masker) -> Listing:
+    listing = Listing(definitions, stateless, masker.secrets, {}, {}, [])
     disputed = set()
     for number, definition in enumerate(definitions, 1):
         source = masker.json(bytes(definition))
@@ -128,7 +132,6 @@ async def list_tools(link: Link, known: Listing | None, masker: Masker) -> Listi
     except TooLarge:
         raise Unanswered(f"lists more than {show_size(MAX_LISTING)} of tools") from None
     stateless = link.envelope is not None
-    digest = hashlib.sha256(b",".join([bytes([stateless]), *definitions])).digest()
-    if known and known.digest == digest:
+    if known and known.stateless == stateless and known.definitions == definitions:
         return known
-    return await asyncio.to_thread(_parse, digest, definitions, stateless, masker)
+    return await asyncio.to_thread(parse_tools, definitions, stateless, masker)

@@ -7,9 +7,9 @@ import aiohttp
 import httpx2
 from mcp.client.oauth import ClientCredentialsAuth, OAuthError
 
+from toolcell.masking import Masker
 from toolcell.policy import OAuth
 from toolcell.upstream.errors import NotSent
-from toolcell.upstream.masking import Masker
 
 
 class Tokens:

@@ -5,8 +5,8 @@ import re
 import msgspec
 from msgspec import Raw, Struct
 
+from toolcell.masking import Masker
 from toolcell.upstream.errors import Unanswered
-from toolcell.upstream.masking import Masker
 from toolcell.upstream.messages import Response, decode, result_of
 from toolcell.upstream.slices import is_long_list, unescape
 

@@ -11,11 +11,11 @@ import structlog
 from mcp.client.stdio import get_default_environment
 
 from toolcell.limits import KIB, MIB
+from toolcell.masking import Masker
 from toolcell.policy import Server
+from toolcell.sse import feed_lines
 from toolcell.upstream.errors import NotSent, Unreachable, UpstreamError
-from toolcell.upstream.framing import feed_lines
 from toolcell.upstream.link import Headers, Outgoing, SharedStream
-from toolcell.upstream.masking import Masker
 
 log = structlog.get_logger("toolcell.upstream")
 

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import structlog
 
 from toolcell.limits import KIB, show_size
+from toolcell.masking import Masker
 from toolcell.policy import Server
 from toolcell.upstream.errors import (
     Broken,
@@ -23,8 +24,7 @@ from toolcell.upstream.framing import FREE_SIZE
 from toolcell.upstream.handshake import establish
 from toolcell.upstream.link import Headers, Link
 from toolcell.upstream.links import Links
-from toolcell.upstream.listing import Listing, list_tools
-from toolcell.upstream.masking import Masker
+from toolcell.upstream.listing import Listing, list_tools, parse_tools
 from toolcell.upstream.results import Reply, read_reply
 from toolcell.upstream.stdio import StdioLink
 
@@ -61,23 +61,28 @@ async def _persist(send: Callable[[], Awaitable[bytes]]) -> bytes:
 
 
 class Upstream:
-    """A server of the policy. `down` says what is wrong with it, if anything is."""
+    """A server, which policies may share. `down` says what is wrong with it, if anything is."""
 
-    def __init__(
-        self, server: Server, masker: Masker, relist: float, on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, server: Server, relist: float) -> None:
         self.listing: Listing | None = None
         self.down: str | None = f"server {server.name!r} is still connecting"
         self.tried = asyncio.Event()
         self._server = server
-        self._masker = masker
+        self._masker = Masker(())
         self._relist = relist
-        self._on_change = on_change
+        self._owners: list[Callable[[], None]] = []
         self._links = Links(self._dial)
         self._endpoint: Endpoint | None = None
         self._news = asyncio.Event()
         self._silences = 0
         self._keeper = asyncio.create_task(self._keep())
+
+    def acquire(self, on_change: Callable[[], None], secrets: Iterable[str]) -> None:
+        """Add an owner: its secrets are masked, and it is told when the tools change."""
+        self._masker.add_secrets(secrets)
+        if self.listing:
+            self._set_listing(self.listing)
+        self._owners.append(on_change)
 
     def _new_link(self) -> Link:
         if self._server.transport == "stdio":
@@ -123,13 +128,19 @@ class Upstream:
             raise Unanswered(reason) from None
         self._silences = 0
         self._report(None)
+        self._set_listing(listing)
+
+    def _set_listing(self, listing: Listing) -> None:
+        if listing.secrets != self._masker.secrets:
+            listing = parse_tools(listing.definitions, listing.stateless, self._masker)
         known, self.listing = self.listing, listing
         if listing is known:
             return
         for problem in listing.skipped[:10]:
             log.warning("tool_skipped", server=self._server.name, why=self._masker.line(problem))
         if known is None or known.tools != listing.tools:
-            self._on_change()
+            for on_change in self._owners:
+                on_change()
 
     def _report(self, error: UpstreamError | None) -> None:
         down = str(self._named(error)) if error else None
@@ -231,7 +242,11 @@ class Upstream:
         with link.in_use():
             return await link.request("tools/call", params, headers=headers, cap=cap, write=write)
 
-    async def close(self) -> None:
+    async def release(self, on_change: Callable[[], None]) -> None:
+        """Remove an owner, and disconnect if it was the last."""
+        self._owners.remove(on_change)
+        if self._owners:
+            return
         self._keeper.cancel()
         await asyncio.wait([self._keeper])
         await self._links.close()

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 from toolcell.contract import ToolSpec
 from toolcell.policy import Policy
 from toolcell.upstream.errors import NotSent
-from toolcell.upstream.masking import Masker
 from toolcell.upstream.results import Reply
 
 if TYPE_CHECKING:
@@ -38,26 +37,42 @@ class Upstreams:
         """What is wrong with each server that is not working."""
         return {name: server.down for name, server in self._servers.items() if server.down}
 
+    def for_policy(
+        self, policy: Policy, *, on_change: Callable[[], None] | None = None
+    ) -> "Upstreams":
+        """The servers of a reloaded policy, sharing each connection whose settings are unchanged.
+
+        `start` connects the others. Close the new object even if it is never started: a shared
+        server stays connected until all its owners have closed.
+        """
+        successor = Upstreams(policy, relist=self._relist, on_change=on_change)
+        for name, server in self._servers.items():
+            if policy.servers.get(name) == self._policy.servers[name]:
+                successor._add(name, server)
+        successor._update_listings()
+        return successor
+
+    def _add(self, name: str, server: "Upstream") -> None:
+        server.acquire(self._changed, self._policy.secrets)
+        self._servers[name] = server
+
     async def start(self) -> None:
         """Connect to all servers, and wait a bounded time for them. One that is down is retried."""
-        if self._servers or not self._policy.servers:
-            return
-        # The MCP SDK takes most of a second to import.
-        from toolcell.upstream.upstream import Upstream
+        for name, settings in self._policy.servers.items():
+            if name not in self._servers:
+                # The MCP SDK takes most of a second to import.
+                from toolcell.upstream.upstream import Upstream
 
-        self._servers = {
-            name: Upstream(server, Masker(self._policy.secrets), self._relist, self._changed)
-            for name, server in self._policy.servers.items()
-        }
+                self._add(name, Upstream(settings, self._relist))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(START_WAIT):
                 for server in self._servers.values():
                     await server.tried.wait()
 
     async def close(self) -> None:
-        """End all sessions, and stop the servers that were started here."""
+        """End all sessions, and stop the servers that were started here, unless they are shared."""
         servers, self._servers = self._servers, {}
-        await asyncio.gather(*(server.close() for server in servers.values()))
+        await asyncio.gather(*(server.release(self._changed) for server in servers.values()))
 
     async def __aenter__(self) -> Self:
         try:
@@ -70,12 +85,15 @@ class Upstreams:
     async def __aexit__(self, *_error: object) -> None:
         await self.close()
 
-    def _changed(self) -> None:
+    def _update_listings(self) -> None:
         self.listings = {
             name: tuple(server.listing.tools.values())
-            for name, server in self._servers.items()
-            if server.listing
+            for name in self._policy.servers
+            if (server := self._servers.get(name)) and server.listing
         }
+
+    def _changed(self) -> None:
+        self._update_listings()
         if self._on_change:
             # Scheduled, so that a fault in the callback cannot cost the connection.
             asyncio.get_running_loop().call_soon(self._on_change)

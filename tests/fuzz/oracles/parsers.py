@@ -26,12 +26,13 @@ from toolcell.engines.base import Job
 from toolcell.engines.monty import program
 from toolcell.engines.monty.draft import Unsupported
 from toolcell.limits import Limits
+from toolcell.masking import Masker
 from toolcell.policy import PolicyError, decide, load_policy
 from toolcell.policy.draft import draft, read_mcp_config
 from toolcell.script import TooComplex, prepare
+from toolcell.sse import feed_lines
 from toolcell.upstream import UpstreamError
-from toolcell.upstream.framing import Events, Inbox, feed_lines
-from toolcell.upstream.masking import Masker
+from toolcell.upstream.framing import Events, Inbox
 from toolcell.upstream.results import read_reply
 
 # Each gives a word for how the input ended.
