@@ -14,7 +14,7 @@ import openai
 from msgspec import Struct
 
 from toolcell import Toolcell
-from toolcell.bridge.steps import Accounting
+from toolcell.bridge import Accounting
 from toolcell.service import render
 from toolcell.upstream import Upstreams
 

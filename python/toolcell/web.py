@@ -1,4 +1,4 @@
-"""What every HTTP face shares: who is asking, reading JSON, and answering with it."""
+"""For all HTTP routes: read a request's grant, options and JSON body, and write a response."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,12 @@ import json
 import re
 from collections.abc import Iterable
 from http import HTTPStatus
-from typing import TypeVar
+from typing import TypeVar, cast, get_args
 
 import msgspec
 from aiohttp import hdrs, web
 
-from toolcell.contract import MAX_NESTING, Grant, Refused, Scope, nests_deeper
+from toolcell.contract import MAX_NESTING, Grant, Mode, Refused, Request, Scope, nests_deeper
 from toolcell.limits import MIB, show_size
 
 T = TypeVar("T")
@@ -21,10 +21,15 @@ READ_TIMEOUT = 10.0
 RUN_ID = "ex_[0-9a-f]{32}"
 
 GRANT = web.RequestKey("grant", Grant)
-PATIENCE = web.AppKey("read_timeout", float)
+BODY_TIMEOUT = web.AppKey("read_timeout", float)
 
 _encode = msgspec.json.Encoder().encode
 _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,256}")
+# Matches `dry_run`, `dry-run`, `dryRun` and `X-Dry-Run`.
+DRY_RUN = re.compile(r"dry[-_ ]?run", re.IGNORECASE)
+# An option that was joined to a URL with the wrong separator ends up inside another one.
+_MISPLACED_MODE = re.compile(r"[?;](?:mode|dry[-_]?run)\b", re.IGNORECASE)
+_QUERY_FIELDS = ("policy", "session", "mode")
 _NAMED = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
@@ -58,7 +63,7 @@ def label(request: web.Request, header: str, key: str | None = None) -> str | No
 
 
 def checked_label(value: str, field: str) -> str:
-    """`value`, if it is fit to be a name. Raises Refused."""
+    """`value`, if it is a valid label. Raises Refused."""
     if not _LABEL.fullmatch(value):
         detail = "must be 1 to 256 characters of UTF-8, with no control characters"
         raise Refused(400, detail, field=field)
@@ -72,10 +77,34 @@ def checked_run_id(value: str) -> str:
     return value
 
 
-def selection(request: web.Request) -> tuple[str | None, str | None]:
-    """The session and the policy that the headers or the query name. Raises Refused."""
-    session = label(request, "Toolcell-Session", "session")
-    return session, label(request, "Toolcell-Policy", "policy")
+def selection(request: web.Request) -> tuple[str | None, str | None, Mode | None]:
+    """The policy, session and mode that the headers or the query name. Raises Refused."""
+    policy = label(request, "Toolcell-Policy", "policy")
+    return policy, label(request, "Toolcell-Session", "session"), mode_of(request)
+
+
+def mode_of(request: web.Request) -> Mode | None:
+    """The mode that the headers or the query name. Raises Refused.
+
+    It refuses whatever else looks like a run's option. Ignoring one could turn a dry run into
+    real writes, or drop a limit.
+    """
+    for name in (*request.query, *request.headers):
+        if DRY_RUN.search(name):
+            raise Refused(400, "is not an option; for a dry run, use ?mode=dry_run", field=name)
+    for key, value in request.query.items():
+        if _MISPLACED_MODE.search(f"{key}={value}"):
+            raise Refused(400, "has another option inside it; separate options with &", field=key)
+        field = re.split(r"[.\[:]", key.lower())[0].strip()
+        if field in _QUERY_FIELDS and key != field:
+            raise Refused(400, f"must be written {field}=VALUE", field=key)
+        if field in Request.__struct_fields__ and field not in _QUERY_FIELDS:
+            advice = "send it in the JSON body of POST /execute"
+            raise Refused(400, f"is not read from the query; {advice}", field=key)
+    mode = label(request, "Toolcell-Mode", "mode")
+    if mode is not None and mode not in get_args(Mode):
+        raise Refused(400, "must be write, read or dry_run", field="mode")
+    return cast(Mode | None, mode)
 
 
 def json_response(value: object, *, status: int = 200) -> web.Response:
@@ -84,10 +113,10 @@ def json_response(value: object, *, status: int = 200) -> web.Response:
 
 
 def problem(refused: Refused) -> web.Response:
-    """A refusal as `application/problem+json`, with the headers that its status calls for."""
+    """A refusal as `application/problem+json`, with the headers that its status needs."""
     status = refused.status
-    field = refused.field and _shown(refused.field, 100)
-    body = Problem(HTTPStatus(status).phrase, status, _shown(str(refused), 1000), field)
+    field = refused.field and _encodable(refused.field, 100)
+    body = Problem(HTTPStatus(status).phrase, status, _encodable(str(refused), 1000), field)
     response = web.Response(
         body=_encode(body), status=status, content_type="application/problem+json"
     )
@@ -100,12 +129,12 @@ def problem(refused: Refused) -> web.Response:
     return response
 
 
-def _shown(text: str, most: int) -> str:
+def _encodable(text: str, most: int) -> str:
     # aiohttp keeps a header's or a path's stray bytes as surrogates, which JSON cannot carry.
     return text[:most].encode(errors="replace").decode()
 
 
-def misfit(error: msgspec.ValidationError) -> Refused:
+def validation_refusal(error: msgspec.ValidationError) -> Refused:
     """A validation error as a refusal that names the field."""
     text, found, path = str(error).rpartition(" - at `$")
     if not found or text.count("`") % 2:
@@ -129,7 +158,9 @@ async def read_body(request: web.Request, *, max_bytes: int = MAX_BODY) -> bytes
     if size <= max_bytes:
         content = request.content
         try:
-            body = content.read_nowait() if content.is_eof() else await _rest(request, max_bytes)
+            body = (
+                content.read_nowait() if content.is_eof() else await _read_rest(request, max_bytes)
+            )
         except web.RequestPayloadError:
             raise Refused(400, "is not framed as its headers say", field="body") from None
         if len(body) <= max_bytes:
@@ -137,8 +168,8 @@ async def read_body(request: web.Request, *, max_bytes: int = MAX_BODY) -> bytes
     raise Refused(413, f"is larger than {show_size(max_bytes)}", field="body")
 
 
-async def _rest(request: web.Request, max_bytes: int) -> bytes:
-    seconds = request.config_dict.get(PATIENCE, READ_TIMEOUT)
+async def _read_rest(request: web.Request, max_bytes: int) -> bytes:
+    seconds = request.config_dict.get(BODY_TIMEOUT, READ_TIMEOUT)
     body = bytearray()
     try:
         async with asyncio.timeout(seconds):
@@ -159,7 +190,7 @@ def parse_json(body: bytes, kind: type[T]) -> T:
     except UnicodeDecodeError as error:
         raise Refused(400, f"is not UTF-8 (byte {error.start})", field="body") from None
     except msgspec.ValidationError as error:
-        raise misfit(error) from None
+        raise validation_refusal(error) from None
     except msgspec.DecodeError as error:
         raise _malformed(text, error) from None
     except RecursionError:

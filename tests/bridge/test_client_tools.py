@@ -10,7 +10,7 @@ from tests.bridge.agent import Agent, bridged, outputs, roles, token, tool
 from tests.bridge.model_double import Reply, call, failure, script
 from tests.bridge.setups import *  # noqa: F403
 from tests.waiting import until
-from toolcell.bridge.messages import bound_id
+from toolcell.bridge.chat import script_call_id
 from toolcell.contract import Grant
 from toolcell.service import Toolcell
 
@@ -167,7 +167,7 @@ async def test_a_tool_message_never_answers_an_approval(plain, model, shop, cell
     await plain.say("Refund")
     [waiting] = plain.bill["pending"]
     made = {"name": "refund", "arguments": "{}"}
-    id = bound_id(waiting["run"], waiting["call_id"])
+    id = script_call_id(waiting["run"], waiting["call_id"])
     plain.messages.append({"role": "assistant", "tool_calls": [{"id": id, "function": made}]})
     await plain.give({"approve": True})
     assert shop.writes() == [] and "tool_results_unused" in plain.warnings
@@ -266,7 +266,7 @@ async def test_a_call_that_the_user_moved_on_from_is_not_offered_again(plain, mo
     plain.messages.pop()
     model.plan(Reply("Stopped."))
     assert await plain.say("No, stop.") == "Stopped."
-    assert "stopped for good at publish" in outputs(model.requests[2])[1]
+    assert "stopped at publish" in outputs(model.requests[2])[1]
 
 
 async def test_the_model_sees_a_result_that_its_script_raises(plain, model):

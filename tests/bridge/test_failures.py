@@ -175,7 +175,7 @@ def run_out_of_time(monkeypatch):
         limits.append(asyncio.timeout(seconds))
         return limits[-1]
 
-    monkeypatch.setattr("toolcell.bridge.exchange.asyncio", SimpleNamespace(timeout=timeout))
+    monkeypatch.setattr("toolcell.bridge.loop.asyncio", SimpleNamespace(timeout=timeout))
     return lambda: limits[-1].reschedule(0)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.bridge.agent import Agent, bridged, roles, tool
 from tests.bridge.model_double import Reply
-from toolcell.bridge.fenced import Gate, find_block
+from toolcell.bridge.fenced import FenceFilter, find_block
 
 EMAIL = "mcp.shop.send_email(to='bo@example.com')"
 
@@ -95,7 +95,7 @@ async def test_code_that_the_model_only_thinks_about_never_runs(fenced, model, s
 
 @given(st.lists(st.sampled_from([*"`pPy \na", "``", "py", "thon", "```python\n", "</think>"])))
 def test_the_gate_passes_a_prefix_and_no_script_however_the_text_is_split(pieces):
-    gate, text = Gate(), "".join(pieces)
+    gate, text = FenceFilter(), "".join(pieces)
     passed = "".join(map(gate.feed, pieces))
     assert passed == text[: gate.passed] and "```py" not in passed.lower()
     if block := find_block(text):

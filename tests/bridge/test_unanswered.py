@@ -62,7 +62,7 @@ async def test_a_write_before_dropped_tool_calls_is_shown(agent, model):
     await agent.say("Do it.")
     agent.messages.pop()
     [output] = await told(agent, model)
-    assert "shop.send_email (done)" in output and "stopped for good at lookup" in output
+    assert "shop.send_email (done)" in output and "stopped at lookup" in output
     assert "goes on by itself" not in output
 
 

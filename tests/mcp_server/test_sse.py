@@ -9,14 +9,16 @@ from tests.mcp_server.wire import call, initialize, next_data, next_message, rpc
 from tests.waiting import shop_stats, until
 from toolcell.mcp_server import sse
 
+WRITE = "mcp.shop.slow_write(seconds=0)"
+
 
 @contextlib.asynccontextmanager
-async def link(url, grant=None):
-    async with client(url, grant) as http, http.get("/sse") as stream:
+async def link(url, grant=None, query=""):
+    async with client(url, grant) as http, http.get(f"/sse{query}") as stream:
         address = "/" + await next_data(stream)
 
-        def post(message, other_grant=None):
-            return http.post(address, json=message, headers=bearer(other_grant))
+        def post(message, other_grant=None, query=""):
+            return http.post(address + query, json=message, headers=bearer(other_grant))
 
         await send(post(initialize()))
         await next_message(stream)
@@ -84,3 +86,18 @@ async def test_a_bad_post_leaves_the_stream_working(stack):
                 assert response.status == 400
         await send(post(call("print(1)")))
         assert text_of(await next_message(stream)) == "1"
+
+
+async def test_a_post_cannot_ask_for_other_options_than_its_stream_has(stack):
+    async with link(stack.local) as (_, post):
+        for query in ("mode=dry_run", "dry_run=1", "session=a", "policy=other"):
+            await refused(post(call(WRITE), query=f"&{query}"), 400, query.partition("=")[0])
+    assert stack.written() == []
+
+
+async def test_neither_a_renewed_grant_nor_a_post_widens_a_streams_mode(stack):
+    first = token(policy="shop", ttl=300)
+    async with link(stack.guarded, first, "?mode=dry_run") as (stream, post):
+        await send(post(call(WRITE), token(policy="shop", ttl=600), "&mode=write"))
+        assert "planned, not sent" in text_of(await next_message(stream))
+    assert stack.written() == []

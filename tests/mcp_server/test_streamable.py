@@ -77,6 +77,8 @@ async def test_a_2026_answer_counts_once_and_only_from_the_runs_subject(stack):
         retry = call(EMAIL, requestState=asked["requestState"], inputResponses=answers)
         for stranger in (token("other", policy="shop"), token(tenant="other", policy="shop")):
             assert (await modern(http, retry, bearer(stranger)))["isError"]
+        dry_run = await modern(http, retry, {"Toolcell-Mode": "dry_run"})
+        assert "would go on in write mode" in dry_run["content"][0]["text"]
         assert stack.written() == []
         for _ in range(2):
             assert "sent" in (await modern(http, retry))["content"][0]["text"]

@@ -88,3 +88,17 @@ async def test_giving_up_on_a_call_stops_its_run(stack, transport):
         await asyncio.wait([call])
         await stack.until_running(0)
         assert (await run(client, "print(1)"))[0].strip() == "1"
+
+
+async def test_a_mode_in_the_query_or_a_header_narrows_the_run(stack, transport):
+    write = "mcp.shop.slow_write(seconds=0)"
+    for named in ({"query": "?mode=dry_run"}, {"headers": {"Toolcell-Mode": "dry_run"}}):
+        async with connect(stack.local, transport, **named) as client:
+            assert "planned, not sent" in (await run(client, write))[0]
+    async with connect(stack.local, transport, query="?mode=read") as client:
+        assert "send_email" not in await description(client)
+        assert "denied" in (await run(client, write))[0]
+    headers = bearer(token(policy="shop", mode="dry_run"))
+    async with connect(stack.guarded, transport, query="?mode=write", headers=headers) as client:
+        assert "planned, not sent" in (await run(client, write))[0]
+    assert stack.written() == []

@@ -1,15 +1,23 @@
-"""A caller's request, checked once, with its tools sorted by the policy."""
+"""OpenAI's chat format: messages, tool call ids, and validation of a caller's request."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from toolcell.bridge.errors import ChatError
-from toolcell.bridge.messages import EXECUTE, Message
+from toolcell.bridge.steps import ChatError
 from toolcell.contract import ToolSpec
 from toolcell.policy import Policy
+from toolcell.web import DRY_RUN
+
+Message = dict[str, Any]
+
+EXECUTE = "execute_python"
+
+_SCRIPT_CALL_ID = re.compile(r"tc_([0-9a-f]{32})_(.+)", re.DOTALL)
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 2000
@@ -39,12 +47,69 @@ _FORMATS = (
     "grammar",
     "json_schema",
 )
-_OURS = ("messages", "tools", "tool_choice", "stream", "stream_options", "n")
+_NOT_FORWARDED = ("messages", "tools", "tool_choice", "stream", "stream_options", "n")
 
 _Name = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
-class _Part(Struct):
+def script_call_id(run: str, call_id: str) -> str:
+    """A tool call id that names its run, so that any replica can resume it."""
+    return f"tc_{run.removeprefix('ex_')}_{call_id}"
+
+
+def parse_script_call_id(tool_call_id: str) -> tuple[str, str] | None:
+    """The run and call that `script_call_id` was given; None for any other id."""
+    match = _SCRIPT_CALL_ID.fullmatch(tool_call_id)
+    return (f"ex_{match[1]}", match[2]) if match else None
+
+
+def new_call_id() -> str:
+    return f"call_{os.urandom(12).hex()}"
+
+
+def calls_of(message: Message) -> list[Message]:
+    return message.get("tool_calls") or []
+
+
+def script_calls(message: Message) -> list[Message]:
+    """The tool calls in a message that a script made."""
+    return [call for call in calls_of(message) if parse_script_call_id(call["id"])]
+
+
+def is_script_result(message: Message) -> bool:
+    """Whether this is a tool's result for a script, which no model may see."""
+    return parse_script_call_id(message.get("tool_call_id") or "") is not None
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in content if part["type"] == "text")
+
+
+def attachments_of(message: Message) -> list[Message]:
+    """The parts of a message that are not text."""
+    content = message.get("content")
+    return [part for part in content if part["type"] != "text"] if type(content) is list else []
+
+
+def tool_call(id: str, name: str, arguments: str | dict[str, Any]) -> Message:
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": text}}
+
+
+def script_message(id: str, code: str) -> Message:
+    """An assistant message that runs one script."""
+    call = tool_call(id, EXECUTE, {"code": code})
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def tool_message(id: str, text: str) -> Message:
+    return {"role": "tool", "tool_call_id": id, "content": text}
+
+
+class _ContentPart(Struct):
     type: str
     text: str | None = None
 
@@ -53,20 +118,20 @@ class _Part(Struct):
             raise ValueError("A text part needs `text`")
 
 
-class _Invoked(Struct):
+class _CalledFunction(Struct):
     name: str
     arguments: str = ""
 
 
-class _Call(Struct):
+class _ToolCall(Struct):
     id: str
-    function: _Invoked
+    function: _CalledFunction
 
 
-class _Message(Struct):
+class _ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
-    tool_calls: list[_Call] | None = None
+    content: str | list[_ContentPart] | None = None
+    tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
 
     def __post_init__(self) -> None:
@@ -74,26 +139,26 @@ class _Message(Struct):
             raise ValueError("A tool message needs `tool_call_id`")
 
 
-class _Function(Struct):
+class _FunctionSpec(Struct):
     name: _Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
 
 
-class _Tool(Struct):
+class _FunctionTool(Struct):
     type: Literal["function"]
-    function: _Function
+    function: _FunctionSpec
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _Body(Struct):
+class _ChatBody(Struct):
     model: _Name
-    messages: Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[_Tool], Meta(max_length=MAX_TOOLS)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    messages: Annotated[list[_ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[_FunctionTool], Meta(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _FunctionTool | None = None
     parallel_tool_calls: bool | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -104,7 +169,7 @@ class _Body(Struct):
 
 
 class Chat(Struct, frozen=True, kw_only=True):
-    """One request. `passed` goes with every model call, and `format` with the answer's alone."""
+    """A request. `passed` is sent with every model call, `format` only with the final one."""
 
     messages: list[Message]
     passed: dict[str, Any]
@@ -119,8 +184,8 @@ class Chat(Struct, frozen=True, kw_only=True):
     end_user: dict[str, Any]
 
 
-class Routes(Struct, frozen=True):
-    """The caller's tools: for scripts, for the model itself, and for neither."""
+class ToolRoutes(Struct, frozen=True):
+    """The caller's tools: those that scripts call, those that the model calls, and the rest."""
 
     script: list[ToolSpec]
     direct: dict[str, Message]
@@ -137,21 +202,28 @@ def parse_chat(fields: Mapping[str, Any]) -> Chat:
         if fields.get(name) or (name == "web_search_options" and fields.get(name) is not None):
             advice = "use `tools`" if name.startswith("function") else "leave it out"
             raise _refuse(name, f"not supported together with code execution; {advice}")
+    # Unknown fields go to the model server, so these would be ignored and the writes sent.
+    # Some servers have a `mode` of their own, with other values.
+    for name, value in fields.items():
+        mode = str(value) if name == "mode" else ""
+        if mode == "read" or DRY_RUN.search(mode) or (value and DRY_RUN.search(name)):
+            advice = "use ?mode=dry_run or ?mode=read, or the header Toolcell-Mode"
+            raise _refuse(name[:100], f"is not read from the body; {advice}")
     try:
-        body = msgspec.convert(fields, _Body)
+        body = msgspec.convert(fields, _ChatBody)
     except msgspec.ValidationError as error:
         param = str(error).partition("`$.")[2].rstrip("`") or None
         raise ChatError(400, str(error)[:300], param=param) from None
     if body.n not in (None, 1):
-        raise _refuse("n", "must be 1: each choice would run scripts, and writes, of its own")
+        raise _refuse("n", "must be 1: each choice would run its own scripts and writes")
 
     tools = {tool["function"]["name"]: tool for tool in fields.get("tools") or ()}
     if EXECUTE in tools:
-        raise _refuse("tools", f"the name {EXECUTE} belongs to the bridge; rename that tool")
+        raise _refuse("tools", f"the name {EXECUTE} is reserved; rename that tool")
     if len(tools) != len(body.tools or ()):
         raise _refuse("tools", "two tools have the same name")
     choice = body.tool_choice or "auto"
-    named = choice.function.name if isinstance(choice, _Tool) else None
+    named = choice.function.name if isinstance(choice, _FunctionTool) else None
     if named not in (None, EXECUTE, *tools):
         raise _refuse("tool_choice", f"{named!r} is not in `tools`")
 
@@ -159,10 +231,10 @@ def parse_chat(fields: Mapping[str, Any]) -> Chat:
     formats = {name: given.pop(name) for name in _FORMATS if name in given}
     return Chat(
         messages=list(fields["messages"]),
-        passed={name: value for name, value in given.items() if name not in _OURS},
+        passed={name: value for name, value in given.items() if name not in _NOT_FORWARDED},
         format={name: value for name, value in formats.items() if value != {"type": "text"}},
         tools=tools,
-        choice="named" if isinstance(choice, _Tool) else choice,
+        choice="named" if isinstance(choice, _FunctionTool) else choice,
         named=named,
         parallel=body.parallel_tool_calls is not False,
         stream=bool(body.stream),
@@ -172,15 +244,15 @@ def parse_chat(fields: Mapping[str, Any]) -> Chat:
     )
 
 
-def route_tools(chat: Chat, policy: Policy, *, fenced: bool) -> Routes:
-    """Sort the caller's tools by the policy's `[client]` table. Raises ChatError."""
-    routes = Routes([], {}, [])
+def route_tools(chat: Chat, policy: Policy, *, fenced: bool) -> ToolRoutes:
+    """Classify the caller's tools by the policy's `[client]` table. Raises ChatError."""
+    routes = ToolRoutes([], {}, [])
     for name, tool in chat.tools.items():
         where = policy.client_route(name)
         if name == chat.named and where != "direct":
-            # Flows see only scripts' calls, so only the policy may take a tool out of their sight.
-            watched = policy.flows_into("client", name) or policy.flow_sources("client", name)
-            if where is None or watched:
+            # Flows do not apply to direct calls, so `tool_choice` must not be able to bypass one.
+            in_flow = policy.flows_into("client", name) or policy.flow_sources("client", name)
+            if where is None or in_flow:
                 why = "a flow covers it" if where else "it is not listed"
                 problem = f"tool_choice: {name!r} must be `direct` in the policy's [client]: {why}"
                 raise ChatError(403, problem, param="tool_choice")

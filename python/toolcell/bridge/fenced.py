@@ -5,7 +5,7 @@ import re
 import msgspec
 from msgspec import Struct
 
-from toolcell.bridge.messages import EXECUTE, Message, calls_of, text_of
+from toolcell.bridge.chat import EXECUTE, Message, calls_of, text_of
 
 _MARK = re.compile(r"``` ?py", re.IGNORECASE)
 _MARK_SO_FAR = re.compile(r"(?:``` ?p?)?\Z", re.IGNORECASE)
@@ -16,7 +16,7 @@ _NEXT = re.compile(f"{_OPENING.pattern}|<think(?:ing)?>", re.IGNORECASE)
 _LONG_QUOTE = re.compile("\"\"\"|'''")
 
 
-class Block(Struct, frozen=True):
+class CodeBlock(Struct, frozen=True):
     """The first Python block of a reply. What follows it is the model's guess at the output."""
 
     before: str
@@ -24,7 +24,7 @@ class Block(Struct, frozen=True):
     closed: bool
 
 
-def find_block(text: str) -> Block | None:
+def find_block(text: str) -> CodeBlock | None:
     """Code inside `<think>` tags is a draft, and never the script."""
     # Some chat templates put the opening tag in the prompt, so the reply has only the closing one.
     tag = _THOUGHT.search(text)
@@ -38,16 +38,16 @@ def find_block(text: str) -> Block | None:
         before = text[at : found.start()]
         in_prose = bool(before.rpartition("\n")[2].strip())
         at = found.end()
-        # A sentence may end in the name of a fence, and then nothing closes it.
+        # A fence at the end of a sentence that is never closed is prose, not a block.
         if in_prose and ((after := text.find("```", at)) < 0 or _OPENING.match(text, after)):
             continue
         lines, closed = _body(text[at:], found[1])
-        return Block(text[: found.start()], _dedent(lines), closed)
+        return CodeBlock(text[: found.start()], _dedent(lines), closed)
     return None
 
 
 def _body(text: str, fence: str) -> tuple[list[str], bool]:
-    """The lines up to the closing fence, which may end the last of them, and whether it came."""
+    """The lines before the closing fence, and whether there is one. It may end a line of code."""
     lines = text.rstrip().split("\n")
     quote = None
     for number, line in enumerate(lines):
@@ -56,7 +56,7 @@ def _body(text: str, fence: str) -> tuple[list[str], bool]:
         if not line.rstrip().endswith(fence):
             continue
         code = line.rstrip().rstrip("`")
-        # To end the block in a string or a comment would run a part of the script.
+        # A fence inside a string or comment must not end the block, or half a script would run.
         is_text = quote or "#" in code
         if line.rstrip() == fence or not is_text or number == len(lines) - 1:
             return lines[:number] + ([code] if code.strip() else []), True
@@ -69,20 +69,20 @@ def _dedent(lines: list[str]) -> str:
     return "".join(f"{line[margin:]}\n" for line in lines)
 
 
-class Gate:
-    """Lets streamed text through until it may be the start of a script."""
+class FenceFilter:
+    """Passes streamed text on, and holds back everything from a possible Python fence."""
 
     def __init__(self) -> None:
         self.passed = 0
         self._held = ""
-        self._shut = False
+        self._in_fence = False
 
     def feed(self, text: str) -> str:
-        if self._shut:
+        if self._in_fence:
             return ""
         text = self._held + text
         mark = _MARK.search(text)
-        self._shut = mark is not None
+        self._in_fence = mark is not None
         mark = mark or _MARK_SO_FAR.search(text)
         assert mark
         end = len(text[: mark.start()].rstrip("`"))

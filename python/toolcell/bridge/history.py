@@ -1,75 +1,79 @@
-"""From the messages that a caller sees to those that the model sees. Pure."""
+"""The model's side of a conversation, which the caller never sees: store, restore and extend it."""
 
-import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
-from toolcell.bridge.errors import ChatError
-from toolcell.bridge.messages import (
+from toolcell.bridge.chat import (
     Message,
     attachments_of,
-    bound_calls,
     calls_of,
-    is_bound_result,
-    parse_bound_id,
+    is_script_result,
+    new_call_id,
+    parse_script_call_id,
+    script_calls,
     script_message,
     text_of,
     tool_message,
 )
-from toolcell.contract import Notice
+from toolcell.bridge.steps import Accounting, ChatError, RunResult, Step, Waiting
+from toolcell.contract import Notice, Pending, Result
+from toolcell.record import Record, digest
+from toolcell.service import render
+from toolcell.store import Store
+
+_SKIPPED = "Not run: an earlier script of this reply did not finish."
+_EARLIER = "This script ran for an earlier message, and the user got no answer. Do not repeat it."
 
 
-class Queued(Struct, frozen=True):
-    """A call of the model's that needs its tool message: a script to run, or a `refusal`."""
+class QueuedCall(Struct, frozen=True):
+    """A tool call by the model that has no result yet: a script to run, or a `refusal` to send."""
 
     id: str
     code: str = ""
     refusal: str | None = None
 
 
-class Backstage(Struct, kw_only=True):
-    """The model's side of one answer, which can span several requests."""
+class TurnState(Struct, kw_only=True):
+    """The model's messages behind one answer, which can span several requests. It is stored."""
 
     messages: list[Message] = []
-    queue: list[Queued] = []
-    later: list[Message] = []
-    """The caller's messages that came while a script was paused. They follow its output."""
-    heard: int = 0
-    """How many such messages there have been."""
+    queue: list[QueuedCall] = []
+    added: list[Message] = field(default_factory=list, name="later")
+    """Messages that the caller added while a script was paused. They go after its output."""
+    added_count: int = field(default=0, name="heard")
+    """How many messages the caller has added during this answer, in all."""
     turns: int = 0
     writes: dict[str, list[str]] = {}
     """By run: the write tools that it called."""
     waiting: list[str] = []
+    """Runs that this answer left waiting for approval."""
     reported: list[str] = []
-    """Runs that this answer left waiting for approval, and those whose outcome it learned."""
+    """Runs that earlier answers left waiting, and whose outcome this one showed the model."""
 
 
 class ToolResults(Struct, frozen=True):
-    """What a request brings for a paused run. `results` is by the run's own call ids."""
+    """The caller's tool results for a paused run, by the run's own call ids."""
 
     run: str
     results: dict[str, str]
 
 
-class History(Struct, kw_only=True):
+class RestoredHistory(Struct, kw_only=True):
     messages: list[Message] = []
     waiting: list[str] = []
     warnings: list[Notice] = []
-    interjected: list[Message] = []
-    """What the caller added since the current answer's first pause."""
+    added: list[Message] = []
+    """Messages that the caller added since the current answer first paused."""
     unanswered: list[str] = []
     """The keys of earlier requests that may have been sent since the last known answer."""
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
-
-
-def _essence(message: Message) -> object:
-    """A message, less what clients change as they store it and send it back."""
-    if is_bound_result(message):
+def _stable_parts(message: Message) -> object:
+    """The parts of a message that clients do not change when they store it and send it back."""
+    if is_script_result(message):
         return message["tool_call_id"]
     calls = [(call["id"], call["function"]["name"]) for call in calls_of(message)]
     text = text_of(message).strip()
@@ -77,7 +81,7 @@ def _essence(message: Message) -> object:
 
 
 def extend_key(key: str, message: Message) -> str:
-    return digest(key, _essence(message))
+    return digest(key, _stable_parts(message))
 
 
 def prefix_keys(scope: str, messages: Sequence[Message]) -> list[str]:
@@ -87,20 +91,20 @@ def prefix_keys(scope: str, messages: Sequence[Message]) -> list[str]:
 
 
 def is_answer(message: Message) -> bool:
-    return message["role"] == "assistant" and not bound_calls(message)
+    return message["role"] == "assistant" and not script_calls(message)
 
 
 def tool_results(messages: Sequence[Message]) -> ToolResults | None:
-    """The results after the last assistant message, if a script asked. Raises ChatError."""
+    """The results after the last assistant message, if they are for a script. Raises ChatError."""
     last = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
-    given = {m["tool_call_id"]: m for m in messages[last + 1 :] if is_bound_result(m)}
-    asked = [call["id"] for call in bound_calls(messages[last])] if last >= 0 else []
+    given = {m["tool_call_id"]: m for m in messages[last + 1 :] if is_script_result(m)}
+    asked = [call["id"] for call in script_calls(messages[last])] if last >= 0 else []
     if missing := [id for id in asked if id not in given]:
         problem = f"messages: no tool message answers the call {missing[0][:80]}"
         raise ChatError(400, problem, param="messages")
     if any(map(attachments_of, given.values())):
         raise ChatError(400, "messages: a script takes only text from a tool", param="messages")
-    named = [(ids, message) for id, message in given.items() if (ids := parse_bound_id(id))]
+    named = [(ids, message) for id, message in given.items() if (ids := parse_script_call_id(id))]
     runs = {run for (run, _), _ in named}
     if len(runs) > 1:
         raise ChatError(400, "messages: the tool messages are for several runs", param="messages")
@@ -109,28 +113,28 @@ def tool_results(messages: Sequence[Message]) -> ToolResults | None:
     return ToolResults(runs.pop(), {call: text_of(message) for (_, call), message in named})
 
 
-def _sameness(kept: Backstage) -> str:
+def _content_digest(state: TurnState) -> str:
     """Equal for two answers that differ only in the ids of the model's calls."""
     said = [
         (message["role"], message.get("content"), [c["function"] for c in calls_of(message)])
-        for message in kept.messages
+        for message in state.messages
     ]
-    return digest(said, kept.waiting, kept.reported)
+    return digest(said, state.waiting, state.reported)
 
 
 def _visible(messages: Sequence[Message]) -> list[Message]:
-    """Messages, less the calls that scripts made and their results."""
+    """The messages without the calls that scripts made and their results."""
     kept = []
     for message in messages:
-        if not bound_calls(message):
-            kept += [] if is_bound_result(message) else [message]
-        elif own := [call for call in calls_of(message) if not parse_bound_id(call["id"])]:
+        if not script_calls(message):
+            kept += [] if is_script_result(message) else [message]
+        elif own := [call for call in calls_of(message) if not parse_script_call_id(call["id"])]:
             kept.append(message | {"tool_calls": own})
     return kept
 
 
-def _stand_in(key: str, paused: Sequence[Message]) -> list[Message]:
-    names = sorted({call["function"]["name"] for m in paused for call in bound_calls(m)})
+def _placeholder(key: str, paused: Sequence[Message]) -> list[Message]:
+    names = sorted({call["function"]["name"] for m in paused for call in script_calls(m)})
     note = (
         f"Scripts ran here and called {', '.join(names) or 'tools'}. Their code and output are "
         "no longer kept. Read again what you need, and do not repeat their writes."
@@ -142,26 +146,26 @@ def _stand_in(key: str, paused: Sequence[Message]) -> list[Message]:
 def restore(
     messages: Sequence[Message],
     keys: Sequence[str],
-    kept: Mapping[str, Sequence[Backstage]],
+    stored: Mapping[str, Sequence[TurnState]],
     script_tools: Collection[str],
-) -> History:
-    """Put what the model did in place of each answer that it gave."""
-    history = History()
+) -> RestoredHistory:
+    """Replace each earlier answer with the stored scripts and output behind it."""
+    history = RestoredHistory()
     paused: list[Message] = []
     waiting: dict[str, None] = {}
     missing = ambiguous = foreign = 0
     for message, key in zip(messages, keys, strict=True):
-        if kept.get(key):
+        if stored.get(key):
             history.unanswered = []
         # Every conversation of an agent starts with the same system message.
         elif key != keys[-1] and (key != keys[0] or message["role"] == "user"):
             history.unanswered.append(key)
         if not is_answer(message):
-            is_paused = paused or bound_calls(message) or is_bound_result(message)
+            is_paused = paused or script_calls(message) or is_script_result(message)
             (paused if is_paused else history.messages).append(message)
             continue
-        found = kept.get(key, ())
-        if len(found) == 1 or len(set(map(_sameness, found))) == 1:
+        found = stored.get(key, ())
+        if len(found) == 1 or len(set(map(_content_digest, found))) == 1:
             history.messages += found[0].messages
             for run in found[0].reported:
                 waiting.pop(run, None)
@@ -170,11 +174,11 @@ def restore(
             ambiguous += bool(found)
             missing += not found
             foreign += any(call["function"]["name"] in script_tools for call in calls_of(message))
-            history.messages += _stand_in(key, paused) if paused else []
+            history.messages += _placeholder(key, paused) if paused else []
             history.messages += _visible([*paused, message])
         paused = []
     history.waiting = list(waiting)
-    history.interjected = _visible(paused)
+    history.added = _visible(paused)
     for count, kind, what in (
         (missing, "memory_missing", "expired, were edited or came from elsewhere: no scripts"),
         (ambiguous, "memory_ambiguous", "also fit another conversation: no scripts"),
@@ -185,3 +189,151 @@ def restore(
         text = "The model was shown tool results whose call ids did not come from a script."
         history.warnings.append(Notice("tool_results_shown", text))
     return history
+
+
+class ConversationMemory:
+    """One caller's stored turns. `scope` is a digest of its tenant, subject, policy and session."""
+
+    def __init__(self, store: Store, scope: str, ttl: float) -> None:
+        self._store = store
+        self._scope = scope
+        self._ttl = ttl
+
+    async def save(self, key: str, state: TurnState) -> None:
+        await self._store.remember(key, msgspec.json.encode(state), self._ttl)
+
+    async def load(self, keys: Sequence[str]) -> dict[str, list[TurnState]]:
+        found = await self._store.recall(keys) if keys else {}
+        return {
+            key: [msgspec.json.decode(value, type=TurnState) for value in values]
+            for key, values in found.items()
+        }
+
+    def pause_key(self, run: str, calls: Iterable[str]) -> str:
+        return digest(self._scope, "pause", run, sorted(calls))
+
+    async def load_paused(self, key: str) -> TurnState | None:
+        # A pause is stored twice only if a retry returned the same calls of the same run again.
+        found = (await self.load([key])).get(key, [])
+        return max(found, key=lambda state: (len(state.messages), len(state.queue)), default=None)
+
+
+def client_calls(result: Result) -> list[Pending]:
+    return [pending for pending in result.pending if pending.reason == "client"]
+
+
+def writes_sent(result: Result) -> list[str]:
+    return [
+        f"{call.server}.{call.tool}"
+        for call in result.calls
+        if call.access == "write" and call.status in ("ok", "error", "unknown")
+    ]
+
+
+def awaits_approval(result: Result) -> bool:
+    return any(call.reason == "approval" for call in result.pending)
+
+
+class NeedsClientTools(Exception):
+    """A run needs the caller's tools, so the request ends here with tool calls."""
+
+    def __init__(self, run: str, calls: list[Pending]) -> None:
+        self.run = run
+        self.calls = calls
+
+
+class ModelHistory:
+    """Adds to the current turn a tool message for each call in its queue, in order."""
+
+    def __init__(self, accounting: Accounting, emit: Callable[[Step], None]) -> None:
+        self.state = TurnState()
+        self._accounting = accounting
+        self._emit = emit
+
+    def reply(self, text: str) -> None:
+        self.state.messages.append(tool_message(self.state.queue.pop(0).id, text))
+
+    def skip_queue(self, why: str = _SKIPPED) -> None:
+        while self.state.queue:
+            self.reply(self.state.queue[0].refusal or why)
+
+    def add_caller_messages(self) -> None:
+        self.state.messages += self.state.added
+        self.state.added = []
+
+    def queue_script(self, code: str) -> None:
+        """Add a script call that the model did not make now. Every tool message needs a call."""
+        id = new_call_id()
+        self.state.messages.append(script_message(id, code))
+        self.state.queue.append(QueuedCall(id, code))
+
+    def note_writes(self, result: Result) -> None:
+        if sent := writes_sent(result):
+            self.state.writes[result.id] = sent
+
+    def add_result(self, result: Result) -> None:
+        """Answer the first queued call with its run's result. Raises NeedsClientTools."""
+        self._emit(RunResult(result))
+        self.note_writes(result)
+        self._note_approvals(result)
+        if calls := client_calls(result):
+            raise NeedsClientTools(result.id, calls)
+        self.reply(render(result))
+        if result.status == "paused" and result.id not in self.state.waiting:
+            self.state.waiting.append(result.id)
+        if result.status != "ok":
+            self.skip_queue()
+
+    def add_run(self, record: Record) -> None:
+        """Add a run that an earlier attempt at this request started. Raises NeedsClientTools."""
+        self.queue_script(record.request.code or "")
+        self.add_result(record.result)
+
+    def add_unanswered_run(self, record: Record) -> None:
+        """Add a run from a turn that got no answer. Its calls are not sent to the caller again."""
+        result = record.result
+        self.queue_script(record.request.code or "")
+        self._note_approvals(result)
+        if awaits_approval(result):
+            self.state.waiting.append(result.id)
+        elif calls := client_calls(result):
+            names = ", ".join(dict.fromkeys(call.tool for call in calls))
+            ending = f"It stopped at {names} and will not continue. Their outcome is unknown."
+            self.reply(f"{_EARLIER}\n{render(replace(result, status='error'))}\n{ending}")
+            return
+        self.reply(f"{_EARLIER}\n{render(result)}")
+
+    def add_tool_names(self, records: Sequence[Record]) -> None:
+        """Name only the tools of unanswered runs, since the runs may be another person's."""
+        names = {name for record in records for name in writes_sent(record.result)}
+        for result in (record.result for record in records):
+            names |= {f"{call.server}.{call.tool}" for call in result.pending}
+            names |= {f"client.{call.tool}" for call in result.calls if call.server == "client"}
+        self.queue_script("# not shown")
+        self.reply(
+            "An earlier message got no answer. Its scripts may have called, or asked approval for: "
+            f"{', '.join(sorted(names))}. Check before you repeat any of these."
+        )
+
+    def add_outcome(self, id: str, result: Result | None) -> None:
+        """Add the outcome of a run that waited for approval. Raises NeedsClientTools."""
+        if result and result.status in ("paused", "running") and not client_calls(result):
+            self._note_approvals(result)
+            return
+        self.queue_script(f"get_run({id!r})")
+        self.state.reported.append(id)
+        if result:
+            self.add_result(result)
+        else:
+            self.reply("This run's record is no longer kept, so its outcome is unknown.")
+
+    def _note_approvals(self, result: Result) -> None:
+        self._accounting.pending += [
+            Waiting(result.id, call.call_id, call.server, call.tool, call.expires_at)
+            for call in result.pending
+            if call.reason == "approval"
+        ]
+
+    def approval_notice(self) -> str:
+        """A line for each run that this answer leaves waiting, whatever the model says of it."""
+        return "\n".join(f"[Waiting for approval: run {id}]" for id in self.state.waiting)

@@ -10,28 +10,146 @@ from typing import Any
 import aiohttp
 import msgspec
 from aiohttp.http_exceptions import HttpProcessingError
+from msgspec import Struct
 from opentelemetry.trace import SpanKind
 from yarl import URL
 
 from toolcell import tracing
-from toolcell.bridge.completion import Chunk, Completion
-from toolcell.bridge.errors import ChatError
 from toolcell.bridge.options import BridgeOptions
-from toolcell.bridge.steps import Accounting, ModelText
+from toolcell.bridge.steps import Accounting, ChatError, ModelText
 from toolcell.limits import show_size
+from toolcell.sse import read_events
 
 _LONGEST_RETRY_WAIT = 5
 _MODEL_FIELDS = ("id", "object", "created", "owned_by", "max_model_len")
 _UNREADABLE = (msgspec.MsgspecError, UnicodeDecodeError, RecursionError)
+_TEXT_FIELDS = ("reasoning", "reasoning_content", "refusal", "content")
+
+
+class _FunctionDelta(Struct):
+    name: str | None = None
+    arguments: str | dict[str, object] | None = None
+
+
+class _CallDelta(Struct):
+    index: int | None = None
+    id: str | None = None
+    function: _FunctionDelta | None = None
+
+
+class _Delta(Struct):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_CallDelta] | None = None
+
+
+class _Choice(Struct):
+    message: _Delta | None = None
+    delta: _Delta | None = None
+    finish_reason: str | None = None
+    stop_reason: str | int | None = None
+
+
+class _TokenDetails(Struct):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class TokenCounts(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
+
+
+class Chunk(Struct):
+    """A whole reply, or one event of a streamed one."""
+
+    choices: list[_Choice] | None = None
+    usage: TokenCounts | None = None
+    error: object = None
+
+
+class ModelCall(Struct):
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+class Completion:
+    """One reply, built from its chunks. It is complete once it has a `finish_reason`."""
+
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self.tokens: TokenCounts | None = None
+        self._stop_string = False
+        self._text: dict[str, list[str]] = {}
+        self._calls: list[tuple[ModelCall, list[str]]] = []
+        self._by_index: dict[int | None, tuple[ModelCall, list[str]]] = {}
+
+    def add(self, chunk: Chunk) -> list[ModelText]:
+        """Add a chunk, and return its text."""
+        self.tokens = chunk.usage or self.tokens
+        if not chunk.choices:
+            return []
+        choice = chunk.choices[0]
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        self._stop_string |= isinstance(choice.stop_reason, str)
+        delta = choice.delta or choice.message or _Delta()
+        for call in delta.tool_calls or ():
+            self._add_call(call, whole=choice.delta is None)
+        pieces = [ModelText(text, name) for name in _TEXT_FIELDS if (text := getattr(delta, name))]
+        for piece in pieces:
+            self._text.setdefault(piece.field, []).append(piece.text)
+        return pieces
+
+    def _add_call(self, delta: _CallDelta, *, whole: bool) -> None:
+        function = delta.function or _FunctionDelta()
+        entry = self._by_index.get(delta.index)
+        # Some servers give every call the same index, or none: a new id and name start a new one.
+        if whole or entry is None or (function.name and delta.id and delta.id != entry[0].id):
+            entry = self._by_index[delta.index] = (ModelCall(delta.id or ""), [])
+            self._calls.append(entry)
+        call, arguments = entry
+        call.name = call.name or function.name or ""
+        if isinstance(function.arguments, dict):
+            arguments.append(msgspec.json.encode(function.arguments).decode())
+        elif function.arguments:
+            arguments.append(function.arguments)
+
+    @property
+    def text(self) -> dict[str, str]:
+        """By field: `content`, and any reasoning or refusal."""
+        return {"content": ""} | {name: "".join(parts) for name, parts in self._text.items()}
+
+    @property
+    def calls(self) -> list[ModelCall]:
+        return [ModelCall(call.id, call.name, "".join(parts)) for call, parts in self._calls]
+
+    def reached(self, limits: tuple[int, ...]) -> bool:
+        """Whether it used all its tokens. Given two limits, servers differ in which they obey."""
+        if not (self.tokens and limits):
+            return False
+        written = self.tokens.completion_tokens
+        return written in limits or written > max(limits)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether it ended early. A tool parser can turn half a script into valid JSON."""
+        return self.finish_reason not in ("stop", "tool_calls") or self._stop_string
+
+
 _chunk = msgspec.json.Decoder(Chunk)
 
 
-class _Models(msgspec.Struct):
+class _Models(Struct):
     data: list[dict[str, Any]]
 
 
 class ModelServer:
-    """An OpenAI-compatible server. Every method raises only ChatError, without the key in it."""
+    """An OpenAI-compatible server. Methods raise only ChatError, which never holds the key."""
 
     def __init__(self, options: BridgeOptions) -> None:
         self._options = options
@@ -53,26 +171,26 @@ class ModelServer:
         return [{k: model[k] for k in _MODEL_FIELDS if k in model} for model in models.data]
 
     async def complete(
-        self, body: dict[str, Any], bill: Accounting, show: Callable[[ModelText], bool]
+        self, body: dict[str, Any], accounting: Accounting, show: Callable[[ModelText], bool]
     ) -> Completion:
-        """One whole reply. `show` gets streamed text, and says whether the caller saw it."""
-        read, written = bill.input_tokens, bill.output_tokens
+        """Get one reply. `show` takes streamed text, and returns whether the caller saw it."""
+        read, written = accounting.input_tokens, accounting.output_tokens
         failure = "failed"
         with tracing.span("chat", SpanKind.CLIENT) as span:
             try:
-                completion = await self._complete(body, bill, show)
+                completion = await self._complete(body, accounting, show)
                 failure = ""
                 return completion
             finally:
                 about: dict[str, str | float] = {
                     "gen_ai.request.model": str(body.get("model"))[:200],
-                    "gen_ai.usage.input_tokens": bill.input_tokens - read,
-                    "gen_ai.usage.output_tokens": bill.output_tokens - written,
+                    "gen_ai.usage.input_tokens": accounting.input_tokens - read,
+                    "gen_ai.usage.output_tokens": accounting.output_tokens - written,
                 }
                 tracing.describe(span, about, failure)
 
     async def _complete(
-        self, body: dict[str, Any], bill: Accounting, show: Callable[[ModelText], bool]
+        self, body: dict[str, Any], accounting: Accounting, show: Callable[[ModelText], bool]
     ) -> Completion:
         data = msgspec.json.encode(body)
         shown = False
@@ -92,19 +210,19 @@ class ModelServer:
                             shown |= bool(body.get("stream")) and show(piece)
                 if completion.finish_reason is None:
                     raise ChatError(502, "The model server's reply ended before it was complete")
-                bill.turns += 1
+                accounting.turns += 1
                 return completion
             except ChatError as error:
-                # A model call changes nothing, but text that was shown cannot be taken back.
+                # A model call is safe to retry, unless the caller has seen some of its text.
                 wait = error.retry_after or 0.25 * 2**attempt * random.uniform(0.5, 1)
                 spent = attempt >= self._options.retries or wait > _LONGEST_RETRY_WAIT
                 if shown or spent or not error.retry:
                     raise
             finally:
-                bill.model_ms += (time.monotonic() - started) * 1000
-                _count(bill, completion)
+                accounting.model_ms += (time.monotonic() - started) * 1000
+                _count(accounting, completion)
             attempt += 1
-            bill.retries += 1
+            accounting.retries += 1
             await asyncio.sleep(wait)
 
     @asynccontextmanager
@@ -155,22 +273,11 @@ class ModelServer:
         if response.content_type != "text/event-stream":
             yield _chunk.decode(await self._read(response))
             return
-        unended = bytearray()
-        data: list[bytes] = []
-        async for piece in self._pieces(response):
-            unended += piece
-            if b"\n" not in piece:
-                continue
-            *lines, unended = unended.split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:"):
-                    data.append(bytes(line[5:].strip()))
-                elif not line.strip() and data:
-                    event, data = b"\n".join(data), []
-                    if event == b"[DONE]":
-                        return
-                    if event:
-                        yield _chunk.decode(event)
+        async with aclosing(read_events(self._pieces(response))) as events:
+            async for event in events:
+                if event == b"[DONE]":
+                    return
+                yield _chunk.decode(event)
 
     async def _failure(self, response: aiohttp.ClientResponse) -> ChatError:
         status = response.status
@@ -205,16 +312,18 @@ class ModelServer:
         return text.replace(key, "***") if key else text
 
 
-def _count(bill: Accounting, completion: Completion) -> None:
+def _count(accounting: Accounting, completion: Completion) -> None:
     tokens = completion.tokens
     if tokens is None:
         if completion.finish_reason or completion.calls or any(completion.text.values()):
-            bill.warn("usage_incomplete", "The model server left a call's tokens uncounted.")
+            accounting.warn("usage_incomplete", "The model server left a call's tokens uncounted.")
         return
-    bill.input_tokens += tokens.prompt_tokens
-    bill.output_tokens += tokens.completion_tokens
-    bill.peak_context = max(bill.peak_context, tokens.prompt_tokens + tokens.completion_tokens)
+    accounting.input_tokens += tokens.prompt_tokens
+    accounting.output_tokens += tokens.completion_tokens
+    accounting.peak_context = max(
+        accounting.peak_context, tokens.prompt_tokens + tokens.completion_tokens
+    )
     if tokens.prompt_tokens_details:
-        bill.cached_tokens += tokens.prompt_tokens_details.cached_tokens or 0
+        accounting.cached_tokens += tokens.prompt_tokens_details.cached_tokens or 0
     if tokens.completion_tokens_details:
-        bill.reasoning_tokens += tokens.completion_tokens_details.reasoning_tokens or 0
+        accounting.reasoning_tokens += tokens.completion_tokens_details.reasoning_tokens or 0

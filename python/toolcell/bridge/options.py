@@ -1,4 +1,4 @@
-"""How the bridge reaches its model, and how far one request may go."""
+"""How the bridge reaches its model, and the limits of one request."""
 
 from urllib.parse import urlsplit
 

@@ -1,11 +1,26 @@
-"""The request that the model gets. Its start is byte-stable, for the server's prefix cache."""
+"""Build the request to the model, and parse its reply into an answer or a queue of scripts."""
 
+from collections.abc import Collection
 from typing import Any
 
-from toolcell.bridge.chat import Chat
-from toolcell.bridge.fenced import without_tool_roles
-from toolcell.bridge.messages import EXECUTE, Message
+import msgspec
+from msgspec import Struct
 
+from toolcell.bridge.chat import (
+    EXECUTE,
+    Chat,
+    Message,
+    new_call_id,
+    parse_script_call_id,
+    tool_call,
+)
+from toolcell.bridge.fenced import find_block, without_tool_roles
+from toolcell.bridge.history import QueuedCall
+from toolcell.bridge.model import Completion, ModelCall
+
+MAX_SCRIPTS = 8
+
+# The start of every request is the same byte for byte, for the server's prefix cache.
 SYSTEM_PROMPT = (
     f"You can run Python with the {EXECUTE} tool. The functions that it lists exist only inside "
     "a script. Do lookups, loops and sums there, and print only what you need. If a script fails, "
@@ -19,6 +34,10 @@ FENCED_PROMPT = (
     "Give your final answer with no ```python block."
 )
 _ANSWER_NOW = "\n\nNo more scripts will run. Give your answer now."
+_CUT_OFF = "Not run: your reply was cut off. Write a shorter script."
+_AFTER_SCRIPT = "Not sent: it came with other calls. Read their output, then call it by itself."
+_BROKEN = "Not sent: its arguments are not a JSON object. Make the call again."
+_TOO_MANY = f"Not run: one reply runs at most {MAX_SCRIPTS} scripts. Put the work in one."
 
 
 def _with_system(prompt: str, messages: list[Message]) -> list[Message]:
@@ -48,7 +67,7 @@ def tool_choice(chat: Chat, *, has_direct: bool, first: bool, last: bool) -> str
     """What the model may call in this turn. The `last` turn must end the reply."""
     if chat.named and (first or chat.named != EXECUTE) and not (last and chat.named == EXECUTE):
         return {"type": "function", "function": {"name": chat.named}}
-    # With no direct tool to end on, `required` in every turn would never let the model answer.
+    # Without a direct tool, `required` in every turn would never let the model answer.
     if chat.choice == "required" and (has_direct or (first and not last)):
         return "required"
     return "none" if last or chat.choice == "none" else "auto"
@@ -80,3 +99,77 @@ def model_request(
     if chat.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body
+
+
+class _ScriptArguments(Struct):
+    code: str
+
+
+class ModelReply(Struct, frozen=True):
+    """`message` goes into the model's history. If `queue` is empty, it is the final answer."""
+
+    message: Message
+    queue: list[QueuedCall]
+    finish_reason: str
+    cut_off: bool = False
+
+
+def _well_formed(call: ModelCall) -> bool:
+    try:
+        msgspec.json.decode(call.arguments, type=dict[str, msgspec.Raw])
+    except (msgspec.MsgspecError, RecursionError):
+        return False
+    return True
+
+
+def _queued(call: ModelCall, direct: Collection[str]) -> QueuedCall:
+    if call.name in direct:
+        return QueuedCall(call.id, refusal=_AFTER_SCRIPT if _well_formed(call) else _BROKEN)
+    if call.name != EXECUTE:
+        advice = f"The listed functions are called from a script, through {EXECUTE}."
+        return QueuedCall(
+            call.id, refusal=f"Not run: there is no tool {call.name[:80]!r}. {advice}"
+        )
+    try:
+        return QueuedCall(call.id, msgspec.json.decode(call.arguments, type=_ScriptArguments).code)
+    except (msgspec.MsgspecError, RecursionError) as error:
+        return QueuedCall(call.id, refusal=f'Not run: expected {{"code": "..."}}. {error}')
+
+
+def _as_history(call: ModelCall) -> Message:
+    # Servers parse the arguments of earlier calls, and refuse a request where they cannot.
+    return tool_call(call.id, call.name or EXECUTE, call.arguments if _well_formed(call) else {})
+
+
+def parse_reply(
+    completion: Completion, direct: Collection[str], *, fenced: bool, token_limits: tuple[int, ...]
+) -> ModelReply:
+    message: Message = {"role": "assistant", **completion.text}
+    calls = completion.calls
+    # Some servers report `tool_calls` for any reply that holds a call, even a truncated one.
+    ending = "length" if completion.reached(token_limits) else completion.finish_reason
+    cut_off = completion.cut_off or ending == "length"
+    if fenced and not calls and (block := find_block(message["content"])):
+        message["content"] = block.before
+        calls = [ModelCall("", EXECUTE, msgspec.json.encode({"code": block.code}).decode())]
+        cut_off |= not block.closed
+    ending = ending if ending in ("stop", "content_filter") else "length" if cut_off else "stop"
+    if not calls:
+        return ModelReply(message, [], ending)
+
+    seen = {""}
+    for call in calls:
+        if call.id in seen or parse_script_call_id(call.id):
+            call.id = new_call_id()
+        seen.add(call.id)
+        call.arguments = call.arguments if call.arguments.strip() else "{}"
+    if cut_off:
+        message["tool_calls"] = [tool_call(call.id, call.name or EXECUTE, {}) for call in calls]
+        queue = [QueuedCall(call.id, refusal=_CUT_OFF) for call in calls]
+        return ModelReply(message, queue, "length" if ending == "stop" else ending, cut_off=True)
+    message["tool_calls"] = list(map(_as_history, calls))
+    if all(call.name in direct and _well_formed(call) for call in calls):
+        return ModelReply(message, [], "tool_calls")
+    queue = [_queued(call, direct) for call in calls[:MAX_SCRIPTS]]
+    queue += [QueuedCall(call.id, refusal=_TOO_MANY) for call in calls[MAX_SCRIPTS:]]
+    return ModelReply(message, queue, "length")

@@ -1,66 +1,71 @@
-"""The runs of one request: starting them, resuming them, and finding those of an earlier try."""
+"""The runs of one request: start them, resume them, and find those of earlier attempts."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import aclosing
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
 
-from toolcell.bridge.errors import ChatError
-from toolcell.bridge.history import ToolResults
-from toolcell.bridge.memory import Launch
-from toolcell.bridge.steps import Accounting
-from toolcell.contract import Grant, Pending, Refused, Request, Result, ToolSpec, Usage
-from toolcell.record import Filter, Record
+from toolcell.bridge.history import (
+    ModelHistory,
+    NeedsClientTools,
+    ToolResults,
+    awaits_approval,
+    client_calls,
+    writes_sent,
+)
+from toolcell.bridge.options import BridgeOptions
+from toolcell.bridge.steps import Accounting, ChatError
+from toolcell.caller import Caller
+from toolcell.contract import Refused, Result, ToolSpec, Usage
+from toolcell.record import Filter, Record, digest
 from toolcell.service import Toolcell
+from toolcell.store import Store
 
 _POLL = 0.1
 _LAUNCH_WINDOW = timedelta(seconds=60)
+# How long after a request's time limit a client's back-off may still retry it, in seconds.
+_RETRY_WINDOW = 120
 
 
-class Caller(Struct, frozen=True):
-    grant: Grant
-    policy: str
-    session: str | None
+class RunNote(Struct, frozen=True, kw_only=True):
+    """Stored before a run that may write starts, and when a run's calls go to the caller."""
+
+    at: datetime
+    added: str = field(default="", name="heard")
+    """A digest of the messages that the caller had added since the answer first paused."""
+    seed: int | None = None
+    run: str | None = None
+    pause: str | None = None
+    """If the run's calls went to the caller: the key of the request that answers them."""
 
 
-def client_calls(result: Result) -> list[Pending]:
-    return [pending for pending in result.pending if pending.reason == "client"]
+class CallerRuns:
+    """Starts, finds and resumes a caller's runs, and counts their cost.
 
+    Methods raise Refused and ChatError.
+    """
 
-def writes_sent(result: Result) -> list[str]:
-    return [
-        f"{call.server}.{call.tool}"
-        for call in result.calls
-        if call.access == "write" and call.status in ("ok", "error", "unknown")
-    ]
-
-
-def awaits_approval(result: Result) -> bool:
-    return any(call.reason == "approval" for call in result.pending)
-
-
-class Runs:
-    """Adds what each run used to `bill`. Methods raise Refused and ChatError."""
-
-    def __init__(self, cell: Toolcell, caller: Caller, bill: Accounting) -> None:
+    def __init__(self, cell: Toolcell, caller: Caller, accounting: Accounting) -> None:
         self._cell = cell
         self._caller = caller
-        self._bill = bill
+        self._accounting = accounting
         self.in_flight = False
         """Stays set when a run is abandoned, since its writes are then not known."""
 
     async def start(self, code: str, tools: Sequence[ToolSpec], seed: int | None) -> Result:
         caller = self._caller
-        request = Request(code=code, policy=caller.policy, session=caller.session, seed=seed)
+        request = replace(caller.request(code), seed=seed)
         self.in_flight = True
         try:
             result = await self._cell.execute(request, grant=caller.grant, client_tools=tools)
         except Refused:
             self.in_flight = False
             raise
-        self._charge(result, Usage(engine=result.usage.engine))
+        self._count(result, Usage(engine=result.usage.engine))
         return result
 
     async def find(self, id: str) -> Record | None:
@@ -76,23 +81,26 @@ class Runs:
         ours = self._caller.grant.subject, self._caller.policy, self._caller.session
         return record if theirs == ours else None
 
-    async def at_rest(self, id: str) -> Record:
-        """The run, once an approver or an earlier try no longer has it running."""
+    async def wait(self, id: str) -> Record:
+        """The run, once it has ended or paused. An approver or a retry may have resumed it."""
         while (record := await self.find(id)) and record.result.status == "running":  # noqa: ASYNC110
             await asyncio.sleep(_POLL)
         if record is None:
-            problem = f"messages: the tool messages are for {id}, no run of this caller and session"
+            problem = (
+                f"messages: the tool messages are for {id}, which this caller and session lack"
+            )
             raise ChatError(400, problem, param="messages", code="unknown_run")
         return record
 
     async def answer(self, record: Record, given: ToolResults) -> tuple[Result, bool]:
-        """The run after these results, and whether it still wanted any of them."""
+        """Resume a run. Returns its result, and whether it was waiting for any of `given`."""
         while True:
             wanted = {call.call_id for call in client_calls(record.result)}
             results = {id: text for id, text in given.results.items() if id in wanted}
             if not results:
-                self._charge(record.result, record.result.usage)
+                self._count(record.result, record.result.usage)
                 return record.result, False
+            self._caller.check_resume(record)
             self.in_flight = True
             try:
                 result = await self._cell.answer(record.id, results, grant=self._caller.grant)
@@ -101,22 +109,22 @@ class Runs:
                 if refused.status != 409:
                     raise
                 await asyncio.sleep(_POLL)
-                record = await self.at_rest(record.id)
+                record = await self.wait(record.id)
             else:
-                self._charge(result, record.result.usage)
+                self._count(result, record.result.usage)
                 return result, True
 
-    async def with_effects(self, launches: Sequence[Launch]) -> list[Record]:
-        """The runs that wrote, that an approver may yet let write, or that the caller served."""
+    async def with_effects(self, launches: Sequence[RunNote]) -> list[Record]:
+        """The noted runs that wrote, wait for approval, or called the caller's tools."""
         found: dict[str, Record] = {}
         for launch in launches:
             if record := await self._launched(launch):
-                record = await self.at_rest(record.id)
+                record = await self.wait(record.id)
                 if launch.run or writes_sent(record.result) or awaits_approval(record.result):
                     found[record.id] = record
         return list(found.values())
 
-    async def _launched(self, launch: Launch) -> Record | None:
+    async def _launched(self, launch: RunNote) -> Record | None:
         if launch.run:
             return await self.find(launch.run)
         async with aclosing(self._started_near(launch)) as ids:
@@ -126,7 +134,7 @@ class Runs:
                     return record
         return None
 
-    async def _started_near(self, launch: Launch) -> AsyncGenerator[str]:
+    async def _started_near(self, launch: RunNote) -> AsyncGenerator[str]:
         cursor = None
         while True:
             nearby = Filter(
@@ -145,10 +153,116 @@ class Runs:
             if (cursor := page.next_cursor) is None:
                 return
 
-    def _charge(self, result: Result, before: Usage) -> None:
+    def _count(self, result: Result, before: Usage) -> None:
         self.in_flight = False
-        bill, usage = self._bill, result.usage
-        bill.runs += [] if result.id in bill.runs else [result.id]
-        bill.sandbox_ms += max(0, usage.sandbox_ms - before.sandbox_ms)
-        bill.tool_ms += max(0, usage.tool_ms - before.tool_ms)
-        bill.tool_calls += max(0, usage.tool_calls - before.tool_calls)
+        accounting, usage = self._accounting, result.usage
+        accounting.runs += [] if result.id in accounting.runs else [result.id]
+        accounting.sandbox_ms += max(0, usage.sandbox_ms - before.sandbox_ms)
+        accounting.tool_ms += max(0, usage.tool_ms - before.tool_ms)
+        accounting.tool_calls += max(0, usage.tool_calls - before.tool_calls)
+
+
+class RetryRecovery:
+    """Keeps a retried or unanswered request from repeating its writes.
+
+    It notes this request's runs under `key`, and reads the notes of earlier attempts.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        options: BridgeOptions,
+        runs: CallerRuns,
+        history: ModelHistory,
+        accounting: Accounting,
+        *,
+        key: str,
+        added: str,
+    ) -> None:
+        self._store = store
+        self._runs = runs
+        self._history = history
+        self._accounting = accounting
+        self._key = key
+        self._added = added
+        self._retry_window = options.timeout + _RETRY_WINDOW
+        self._ttl = max(self._retry_window, options.memory_ttl)
+
+    async def note(
+        self, run: str | None = None, pause: str | None = None, seed: int | None = None
+    ) -> None:
+        note = RunNote(at=datetime.now(UTC), added=self._added, seed=seed, run=run, pause=pause)
+        await self._store.remember(
+            digest(self._key, "launch"), msgspec.json.encode(note), self._ttl
+        )
+
+    async def _notes(self, keys: Iterable[str]) -> list[RunNote]:
+        """The notes of these requests, and of those that resumed their runs, oldest first."""
+        found: set[RunNote] = set()
+        seen: set[str] = set()
+        while fresh := set(keys) - seen:
+            seen |= fresh
+            stored = await self._store.recall([digest(key, "launch") for key in fresh])
+            for values in stored.values():
+                found.update(msgspec.json.decode(value, type=RunNote) for value in values)
+            keys = [note.pause for note in found if note.pause]
+        return sorted(found, key=lambda note: note.at)
+
+    async def refuse_repeat(self) -> None:
+        """Raises ChatError if a recent attempt at this request wrote, or still may."""
+        since = datetime.now(UTC) - timedelta(seconds=self._retry_window)
+        notes = [one for one in await self._notes([self._key]) if one.at > since]
+        for record in await self._runs.with_effects(notes):
+            if writes_sent(record.result) or awaits_approval(record.result):
+                self._history.note_writes(record.result)
+                self._history.state.waiting += [record.id] if awaits_approval(record.result) else []
+                self._accounting.runs.append(record.id)
+        if self._accounting.runs:
+            raise ChatError(424, "This is a retry, and the first attempt had effects")
+
+    async def recover(
+        self, unanswered: list[str], followed: Collection[str], *, identified: bool
+    ) -> None:
+        """Tell the model what was done for earlier messages that got no answer."""
+        records = await self._runs.with_effects(await self._notes(unanswered))
+        records = [record for record in records if record.id not in followed]
+        if identified:
+            for record in records:
+                self._history.add_unanswered_run(record)
+        elif records:
+            self._history.add_tool_names(records)
+            text = "A turn with no answer had effects. With no session, only its tools are named."
+            self._accounting.warn("memory_ambiguous", text)
+
+    async def catch_up(self, resumed: str) -> None:
+        """Add what an earlier attempt with these tool results did. Raises NeedsClientTools."""
+        notes = await self._notes([self._key])
+        others = [run for run in await self._runs.with_effects(notes) if run.id != resumed]
+        if others:
+            self._history.skip_queue("Not run: this request was sent twice; see what follows.")
+        offered = self._still_offered(notes, others)
+        for other in others:
+            self._history.note_writes(other.result)
+            if not client_calls(other.result):
+                self._history.add_run(other)
+            elif other is not offered:
+                self._history.add_unanswered_run(other)
+        if offered:
+            self._history.add_run(offered)
+
+    async def first_pause(self, ours: NeedsClientTools) -> NeedsClientTools:
+        """If the client retried while we were working, return the first attempt's tool calls."""
+        started = self._accounting.runs[1:]
+        # If this attempt wrote, switching to the other would hide that write from the model.
+        if ours.run not in started or self._history.state.writes.keys() & started:
+            return ours
+        notes = [one for one in await self._notes([self._key]) if one.run]
+        if not notes or notes[0].run == ours.run:
+            return ours
+        first = self._still_offered(notes, await self._runs.with_effects(notes))
+        return NeedsClientTools(first.id, client_calls(first.result)) if first else ours
+
+    def _still_offered(self, notes: list[RunNote], records: list[Record]) -> Record | None:
+        """The first run whose calls went to the caller, unless it has added messages since."""
+        given = {note.run for note in notes if note.added == self._added}
+        return next((run for run in records if run.id in given and client_calls(run.result)), None)

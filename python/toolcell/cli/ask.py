@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from toolcell.bridge import Accounting, Answer, Bridge, Step
 
 
-class _Narration:
+class _StepPrinter:
     """What the model says goes to standard output, and its scripts to standard error."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class _Narration:
             click.echo()
         self._in_line = False
 
-    def tell(self, step: "Step") -> None:
+    def show(self, step: "Step") -> None:
         from toolcell.bridge import ModelText, RunResult, ScriptStarted
 
         if isinstance(step, ModelText):
@@ -55,7 +55,7 @@ class _Narration:
             click.echo(indented(output_of(result) + error) + "\n", err=True)
 
 
-def _figures(cost: "Accounting") -> str:
+def _cost_table(cost: "Accounting") -> str:
     times = {
         "Model time": cost.model_ms,
         "Sandbox time": cost.sandbox_ms,
@@ -106,15 +106,15 @@ def ask(question: str, policy: Path | None, json_output: bool, **given: Any) -> 
         --model-url http://127.0.0.1:8000/v1
     """
     with checking():
-        if (reaching := bridge_options(given)) is None:
+        if (settings := bridge_options(given)) is None:
             raise click.UsageError("Give --model-url, or set TOOLCELL_MODEL_URL.")
-    said = {"system": given["system"], "user": question}
+    texts = {"system": given["system"], "user": question}
     if question == "-":
-        said["user"] = read_text("-", MAX_INPUTS)
-    if not said["user"].strip():
+        texts["user"] = read_text("-", MAX_INPUTS)
+    if not texts["user"].strip():
         raise click.UsageError("The question is empty.")
     chat: dict[str, Any] = {
-        "messages": [{"role": role, "content": text} for role, text in said.items() if text],
+        "messages": [{"role": role, "content": text} for role, text in texts.items() if text],
         "stream": not json_output,
     }
     if given["temperature"] is not None:
@@ -123,13 +123,13 @@ def ask(question: str, policy: Path | None, json_output: bool, **given: Any) -> 
     from toolcell.bridge import Answer, Bridge, ChatError
     from toolcell.cli import local
 
-    chosen, narration = local.one_policy(policy), _Narration()
+    chosen, printer = local.one_policy(policy), _StepPrinter()
     local.log_little()
 
     async def converse() -> "Answer":
         async with (
             local.started({chosen.name: chosen}, local.briefly(given["store"])) as cell,
-            Bridge(cell, reaching) as bridge,
+            Bridge(cell, settings) as bridge,
         ):
             local.warn_of_servers(cell)
             chat["model"] = given["model"] or await _only_model(bridge)
@@ -138,23 +138,23 @@ def ask(question: str, policy: Path | None, json_output: bool, **given: Any) -> 
             async with contextlib.aclosing(steps):
                 async for step in steps:
                     if not json_output:
-                        narration.tell(step)
+                        printer.show(step)
             assert isinstance(step, Answer)
             return step
 
     try:
         answer = local.complete(converse())
     except ChatError as error:
-        narration.end_line()
+        printer.end_line()
         raise Failure(error) from None
     cost = answer.accounting
     if json_output:
         print_json(answer)
     else:
-        click.secho("\n" + _figures(cost), err=True, dim=True)
+        click.secho("\n" + _cost_table(cost), err=True, dim=True)
         for notice in cost.warnings:
             warn(notice.message)
-        for result in narration.results.values():
+        for result in printer.results.values():
             print_next_steps(result, local_flags(policy, given["store"]))
     if cost.pending or answer.finish_reason != "stop":
         raise click.exceptions.Exit(PAUSED if cost.pending else FAILED)

@@ -1,4 +1,4 @@
-"""The options that lead to a model server, for `serve` and `ask`."""
+"""The model server's options, for `serve` and `ask`."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -34,7 +34,7 @@ model_options = together(
         "--model-retries",
         type=click.IntRange(min=0),
         default=2,
-        help="Further tries of a model call that failed.",
+        help="Retries of a model call that failed.",
     ),
     setting(
         "--fenced-code", is_flag=True, help="Run fenced code, for a model with no tool parser."

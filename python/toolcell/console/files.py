@@ -1,4 +1,4 @@
-"""Serves the console's files, under a policy that lets them reach this service alone."""
+"""Serves the console's files, with a content security policy that allows only this service."""
 
 import hashlib
 from functools import cache
@@ -49,7 +49,7 @@ class _File(NamedTuple):
 
 @cache
 def _files() -> dict[str, _File]:
-    """A request only ever picks from this table, so it cannot name a path."""
+    """Requests are looked up in this table, so none can reach another path."""
     files = {}
     for entry in (resources.files("toolcell.console") / "static").iterdir():
         if content_type := _TYPES.get(PurePath(entry.name).suffix):

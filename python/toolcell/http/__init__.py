@@ -1,4 +1,4 @@
-"""The HTTP service: every face on one port, behind one guard."""
+"""The HTTP service: the API, MCP server, bridge and console on one port."""
 
 from toolcell.http.app import create_app
 from toolcell.http.options import ServeOptions

@@ -1,4 +1,4 @@
-"""One client's connection: a deadline for its headers, and a problem for broken HTTP."""
+"""One client's connection: a deadline for its headers, and a JSON error for invalid HTTP."""
 
 import asyncio
 
@@ -11,10 +11,10 @@ from toolcell.web import problem
 MAX_HEADER = 8190
 
 
-class Connection(web.RequestHandler):
+class HttpConnection(web.RequestHandler):
     """aiohttp alone would let headers trickle in for as long as a connection may stay idle."""
 
-    __slots__ = ("_deadline", "_patience")
+    __slots__ = ("_deadline", "_header_timeout")
 
     def __init__(self, server: web.Server, options: ServeOptions) -> None:
         super().__init__(
@@ -27,7 +27,7 @@ class Connection(web.RequestHandler):
             auto_decompress=False,
             access_log=None,  # type: ignore[arg-type]
         )
-        self._patience = options.read_timeout
+        self._header_timeout = options.read_timeout
         self._deadline: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
@@ -35,7 +35,7 @@ class Connection(web.RequestHandler):
         if self._waiter is None or self._waiter.done():
             self._stop_waiting()
         elif data and self._deadline is None:
-            self._deadline = self._loop.call_later(self._patience, self.force_close)
+            self._deadline = self._loop.call_later(self._header_timeout, self.force_close)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         self._stop_waiting()

@@ -1,4 +1,4 @@
-"""What every request passes first: `Origin`, `Host`, then its grant."""
+"""The checks on every request: `Origin`, `Host`, then its grant."""
 
 from functools import lru_cache
 
@@ -8,9 +8,10 @@ from aiohttp.typedefs import Handler, Middleware
 
 from toolcell.contract import OWNER, Grant, Refused
 from toolcell.http.options import AUTHORITY, ServeOptions, is_loopback
+from toolcell.service import Toolcell
 from toolcell.web import GRANT, problem
 
-# An orchestrator addresses a replica by its IP, which no list of hosts can foresee.
+# An orchestrator addresses a replica by its IP, which is in no list of allowed hosts.
 _PROBES = frozenset({"/healthz", "/readyz"})
 _PAGES = frozenset({"/openapi.json", "/console"})
 _ANONYMOUS = Grant()
@@ -21,16 +22,16 @@ log = structlog.get_logger()
 class Guard:
     """Decides who a request is from."""
 
-    def __init__(self, options: ServeOptions, *, several_policies: bool) -> None:
-        self._needs_policy = several_policies
+    def __init__(self, cell: Toolcell, options: ServeOptions) -> None:
+        self._cell = cell
         self._verifier = options.verifier()
         self._without_token = _ANONYMOUS if options.anonymous else OWNER
         self._hosts = frozenset(host.lower() for host in options.allowed_hosts)
-        # A page that rebinds its name to our address still has no token.
+        # With grants on, DNS rebinding gains nothing: the page still has no token.
         self._any_host = self._verifier is not None and not self._hosts
-        self._is_ours = lru_cache(256)(self._names_us)
+        self._is_allowed = lru_cache(256)(self._matches_host)
 
-    def _names_us(self, host: str) -> bool:
+    def _matches_host(self, host: str) -> bool:
         match = AUTHORITY.fullmatch(host.lower())
         if match is None:
             return False
@@ -38,7 +39,7 @@ class Guard:
 
     def check_host(self, request: web.Request) -> None:
         """Raises Refused."""
-        if not self._any_host and not self._is_ours(request.headers.get(hdrs.HOST, "")):
+        if not self._any_host and not self._is_allowed(request.headers.get(hdrs.HOST, "")):
             raise Refused(421, "is not a name of this service; see --allowed-host", field="Host")
 
     def check_origin(self, request: web.Request) -> None:
@@ -58,14 +59,14 @@ class Guard:
         if scheme.lower() != "bearer":
             raise Refused(401, "send one grant, as `Authorization: Bearer TOKEN`")
         grant = await self._verifier.verify(token.strip())
-        if self._needs_policy and grant.policy is None:
+        if grant.policy is None and len(self._cell.policies) > 1:
             raise Refused(
                 401, "the grant needs a `policy` claim, since several policies are loaded"
             )
         return grant
 
     def middleware(self) -> Middleware:
-        """Guards each route, present or added later, and turns each failure into a problem."""
+        """Checks every route, also those added later, and turns errors into problem+json."""
 
         @web.middleware
         async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -82,7 +83,7 @@ class Guard:
             except Exception as error:
                 if isinstance(error, ConnectionError) and request.transport is None:
                     raise
-                response = _answer(request, error)
+                response = _error_response(request, error)
                 if request.writer.output_size:
                     raise ConnectionError("the response had already begun") from error
                 return response
@@ -90,7 +91,7 @@ class Guard:
         return guarded
 
 
-def _answer(request: web.Request, error: Exception) -> web.Response:
+def _error_response(request: web.Request, error: Exception) -> web.Response:
     if isinstance(error, Refused):
         response = problem(error)
         if error.status == 401 and hdrs.AUTHORIZATION in request.headers:

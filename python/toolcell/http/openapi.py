@@ -2,17 +2,17 @@
 
 from functools import cache
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 from aiohttp import web
 
-from toolcell.contract import MAX_SCRIPT, Label, Request, Result
-from toolcell.http.caller import Caller
+from toolcell.contract import MAX_SCRIPT, Label, Mode, Request, Result
 from toolcell.http.options import ServeOptions
 from toolcell.http.probes import Health, Readiness
 from toolcell.http.runs import Decisions
 from toolcell.http.tools import Tools, ToolsQuery
+from toolcell.http.whoami import Identity
 from toolcell.limits import Limits
 from toolcell.record import Filter, Listing, Record
 from toolcell.store.reading import MAX_PAGE
@@ -37,7 +37,7 @@ _OPERATIONS = {
     "GET /tools": _Operation(
         "tools", "The tools that the caller may use.", Tools, query=ToolsQuery, also="text/plain"
     ),
-    "GET /whoami": _Operation("whoami", "The caller's grant and policies.", Caller),
+    "GET /whoami": _Operation("whoami", "The caller's grant and policies.", Identity),
     "GET /executions": _Operation("list", "List records, newest first.", Listing, query=Filter),
     "GET /executions/{id}": _Operation("get", "Read a run's record.", Record),
     "POST /executions/{id}/resume": _Operation(
@@ -53,6 +53,11 @@ _OPERATIONS = {
     "GET /metrics": _Operation("metrics", "Prometheus metrics.", also="text/plain"),
     "GET /healthz": _Operation("health", "Whether the process answers.", Health, public=True),
     "GET /readyz": _Operation("readiness", "Whether runs can start.", Readiness, public=True),
+}
+_SELECTION = {
+    "policy": "The policy, if several are loaded.",
+    "session": "The conversation's id.",
+    "mode": "Narrows the run: the narrowest of this, the body's and the grant's applies.",
 }
 _REFUSALS = {
     "4XX": "The request cannot start. With 429, `Retry-After` says when to try again.",
@@ -74,7 +79,7 @@ _REQUEST_RULES: Schema = {
 
 
 def _query_parameters(struct: Schema, label: Schema) -> list[Schema]:
-    """A query has no null, and its free text is held to a label's rules."""
+    """A query value is never null, and free text must be a valid label."""
     parameters = []
     for name, field in struct["properties"].items():
         schema = next(s for s in field.get("anyOf", [field]) if s.get("type") != "null")
@@ -117,6 +122,14 @@ def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: 
         described["parameters"] += [
             {"name": "Idempotency-Key", "in": "header", "schema": refs[Label]}
         ]
+    if operation.name in ("execute", "chat"):
+        mode = {"type": "string", "enum": list(get_args(Mode))}
+        for key, schema in (("policy", refs[Label]), ("session", refs[Label]), ("mode", mode)):
+            about = {"description": _SELECTION[key], "schema": schema}
+            described["parameters"] += [
+                {"name": key, "in": "query", **about},
+                {"name": f"Toolcell-{key.title()}", "in": "header", **about},
+            ]
     if operation.answer is Readiness:
         described["responses"]["503"] = {"description": "Not ready.", "content": answer}
     return described

@@ -1,4 +1,4 @@
-"""Where the service listens, and whom it lets in."""
+"""Where the service listens, and who may call it."""
 
 import ipaddress
 import re
@@ -79,7 +79,7 @@ class ServeOptions(Struct, frozen=True, kw_only=True):
             )
 
     def verifier(self) -> Verifier | None:
-        """What checks tokens, if grants are on."""
+        """The token verifier, if grants are on."""
         if self.secret is None and self.jwks_url is None:
             return None
         return Verifier(

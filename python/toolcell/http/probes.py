@@ -38,7 +38,7 @@ def mount(app: web.Application, cell: Toolcell, guard: Guard) -> None:
 
     async def readyz(request: web.Request) -> web.Response:
         problems, down = cell.readiness(), cell.servers_down()
-        # The reasons name addresses and paths, and anybody may ask.
+        # This route needs no grant, and the reasons can hold addresses and paths.
         if (problems or down) and not await may_audit(request):
             problems, down = dict.fromkeys(problems, "not ready"), dict.fromkeys(down, "down")
         if not problems:

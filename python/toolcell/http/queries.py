@@ -6,7 +6,7 @@ import msgspec
 from aiohttp import web
 
 from toolcell.contract import Refused
-from toolcell.web import checked_label, misfit
+from toolcell.web import checked_label, validation_refusal
 
 T = TypeVar("T")
 
@@ -22,4 +22,4 @@ def read_query(request: web.Request, kind: type[T]) -> T:
     try:
         return msgspec.convert(values, kind, strict=False)
     except msgspec.ValidationError as error:
-        raise misfit(error) from None
+        raise validation_refusal(error) from None

@@ -1,22 +1,35 @@
-"""The routes that start, read and steer runs. The service checks scopes and tenancy."""
+"""The routes that start, read and control runs. The service checks scopes and tenancy."""
 
+import json
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec.structs import replace
 
+from toolcell.caller import narrowest
 from toolcell.contract import Decision, Refused, Request, Result
 from toolcell.http.queries import read_query
 from toolcell.record import Filter
 from toolcell.service import Toolcell
 from toolcell.store.reading import MAX_PAGE
-from toolcell.web import checked_run_id, grant_of, json_response, label, read_json, selection
+from toolcell.web import (
+    checked_run_id,
+    grant_of,
+    json_response,
+    label,
+    mode_of,
+    parse_json,
+    read_body,
+    read_json,
+    selection,
+)
 
 
 class Decisions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """An approver's answers. A pending call that has none goes on waiting."""
+    """An approver's answers. A pending call without one keeps waiting."""
 
     decisions: Annotated[list[Decision], msgspec.Meta(min_length=1, max_length=10_000)]
 
@@ -25,18 +38,32 @@ class _NoFields(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
-def _with_selection(asked: Request, request: web.Request) -> Request:
-    """To ignore a session named in a header would loosen `flows` in silence."""
-    for field, value in zip(("session", "policy"), selection(request), strict=True):
+async def _read_request(request: web.Request) -> Request:
+    """The body, with the policy, session and mode of the headers or the query. Raises Refused."""
+    body = await read_body(request)
+    asked = parse_json(body, Request)
+    # In JSON the last of two equal keys wins, and the first could be the dry run.
+    if body.count(b'"mode"') > 1:
+        pairs = json.loads(body, object_pairs_hook=list, parse_int=str)
+        if len({str(value) for key, value in pairs if key == "mode"}) > 1:
+            raise Refused(400, "was sent more than once, with different values", field="mode")
+    policy, session, mode = selection(request)
+    for field, value in (("session", session), ("policy", policy)):
         if value is not None:
             if getattr(asked, field) not in (None, value):
                 raise Refused(400, "differs from the one in the header or query", field=field)
-            asked = msgspec.structs.replace(asked, **{field: value})
-    return asked
+            asked = replace(asked, **{field: value})
+    return asked if mode is None else replace(asked, mode=narrowest(asked.mode, mode))
 
 
 def _run_id(request: web.Request) -> str:
     return checked_run_id(request.match_info["id"])
+
+
+def _refuse_mode(request: web.Request) -> None:
+    if mode_of(request) not in (None, "write"):
+        problem = "applies only to a new run, and this route always takes effect"
+        raise Refused(400, f"{problem}; leave it out to go ahead", field="mode")
 
 
 def _private(value: object) -> web.Response:
@@ -47,6 +74,7 @@ def _private(value: object) -> web.Response:
 
 def _action(act: Callable[..., Awaitable[Result]]) -> Handler:
     async def handler(request: web.Request) -> web.Response:
+        _refuse_mode(request)
         if request.body_exists:
             await read_json(request, _NoFields)
         return json_response(await act(_run_id(request), grant=grant_of(request)))
@@ -57,13 +85,13 @@ def _action(act: Callable[..., Awaitable[Result]]) -> Handler:
 def mount(app: web.Application, cell: Toolcell) -> None:
     async def execute(request: web.Request) -> web.Response:
         grant = grant_of(request, "execute")
-        asked = _with_selection(await read_json(request, Request), request)
+        asked = await _read_request(request)
         key = label(request, "Idempotency-Key")
         return json_response(await cell.execute(asked, grant=grant, idempotency_key=key))
 
     async def listing(request: web.Request) -> web.Response:
         grant, wanted = grant_of(request), read_query(request, Filter)
-        # Anonymous callers all look alike, so only a run's id keeps it from the others.
+        # Anonymous callers cannot be told apart, so a list would show each the others' runs.
         if grant.subject is None and "audit" not in grant.scopes:
             raise Refused(403, "an anonymous caller can read a run only by its id")
         if not 1 <= wanted.limit <= MAX_PAGE:
@@ -78,6 +106,7 @@ def mount(app: web.Application, cell: Toolcell) -> None:
 
     async def resume(request: web.Request) -> web.Response:
         grant = grant_of(request, "approve")
+        _refuse_mode(request)
         body = await read_json(request, Decisions)
         return json_response(await cell.resume(_run_id(request), body.decisions, grant=grant))
 

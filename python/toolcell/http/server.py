@@ -11,7 +11,7 @@ from aiohttp import web
 from yarl import URL
 
 from toolcell.http.app import create_app
-from toolcell.http.connection import Connection
+from toolcell.http.connection import HttpConnection
 from toolcell.http.options import ServeOptions
 from toolcell.service import Toolcell
 
@@ -35,7 +35,7 @@ class _Listener:
         self._server = server
         try:
             self._socket = await asyncio.get_running_loop().create_server(
-                lambda: Connection(server, options),
+                lambda: HttpConnection(server, options),
                 options.host,
                 options.port,
                 backlog=2048,

@@ -9,7 +9,7 @@ from toolcell.catalog import Entry
 from toolcell.contract import Label, Refused
 from toolcell.http.queries import read_query
 from toolcell.service import Toolcell
-from toolcell.web import grant_of, json_response, selection
+from toolcell.web import grant_of, json_response, label
 
 
 class ToolsQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -33,7 +33,7 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         grant, asked = grant_of(request), read_query(request, ToolsQuery)
         if not grant.scopes:
             raise Refused(403, "this needs a grant with any one scope")
-        policy = cell.policy_for(selection(request)[1], grant).name
+        policy = cell.policy_for(label(request, "Toolcell-Policy", "policy"), grant).name
         catalog = await cell.catalog(policy, grant=grant)
         wants_json = request.headers.get(hdrs.ACCEPT, "").startswith("application/json")
         match asked.format or ("json" if wants_json else "text"), asked.query:
@@ -45,12 +45,12 @@ def mount(app: web.Application, cell: Toolcell) -> None:
             case "pyi", None:
                 response = web.Response(text=catalog.stubs())
             case "pyi", _:
-                raise Refused(400, "cannot narrow the stubs, which are whole", field="query")
+                raise Refused(400, "cannot be used with format=pyi", field="query")
             case _, str(query):
                 response = web.Response(text=catalog.search(query, asked.limit))
             case _:
                 response = web.Response(text=catalog.reference())
-        # The text comes from tool servers, so a browser must never guess that it is a page.
+        # The text comes from tool servers, so a browser must never treat it as HTML.
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers[hdrs.CACHE_CONTROL] = "no-store"
         return response

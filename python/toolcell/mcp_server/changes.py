@@ -5,15 +5,16 @@ import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
 
+from toolcell.contract import Refused
 from toolcell.grants import seconds_left
-from toolcell.mcp_server.caller import Caller
+from toolcell.mcp_server.client import McpClient
 from toolcell.service import Toolcell
 
 LIST_CHANGED: dict[str, Any] = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
 
 
-class Changes:
-    """Wakes every watch of one server."""
+class ToolChanges:
+    """Lets each connection of one server watch its tool's description."""
 
     def __init__(self, cell: Toolcell) -> None:
         self._cell = cell
@@ -21,13 +22,13 @@ class Changes:
         self._closed = False
 
     def close(self) -> None:
-        """End every watch, now and from now on."""
+        """End all watches, and any that start later."""
         self._closed = True
         for woken in self._watches:
             woken.set()
 
     @contextlib.asynccontextmanager
-    async def watch(self, caller: Caller) -> AsyncIterator[AsyncIterator[None]]:
+    async def watch(self, caller: McpClient) -> AsyncIterator[AsyncIterator[None]]:
         """Each change that this caller can see, until its grant expires or the server stops."""
         woken = asyncio.Event()
         self._watches.add(woken)
@@ -54,5 +55,8 @@ class Changes:
             unsubscribe()
             self._watches.discard(woken)
 
-    async def _digest(self, caller: Caller) -> str:
-        return (await self._cell.catalog(caller.policy, grant=caller.grant)).digest
+    async def _digest(self, caller: McpClient) -> str:
+        try:
+            return (await caller.catalog(self._cell)).digest
+        except Refused:  # A reload removed the policy.
+            return ""

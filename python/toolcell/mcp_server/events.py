@@ -62,7 +62,7 @@ class EventStream:
     async def _write(self, frame: bytes) -> web.StreamResponse:
         if self.response is None:
             self.response = web.StreamResponse(headers=_HEADERS)
-        # A lost connection also cancels the handler, which is where it is dealt with.
+        # A lost connection also cancels the handler, which cleans up.
         with contextlib.suppress(ConnectionError):
             async with self._writing:
                 await self.response.prepare(self._request)
@@ -71,14 +71,14 @@ class EventStream:
 
 
 class OpenStreams:
-    """Counts the streams that wait for notices. The service bounds the ones that run scripts."""
+    """Limits the streams that wait for notifications. The service limits those that run scripts."""
 
     def __init__(self) -> None:
         self._by_tenant: Counter[str | None] = Counter()
 
     @contextlib.contextmanager
     def slot(self, tenant: str | None) -> Iterator[None]:
-        """Raises Refused when there is none."""
+        """Raises Refused if too many streams are open."""
         if self._by_tenant[tenant] >= MAX_STREAMS_PER_TENANT:
             raise Refused(429, "this tenant has too many MCP streams open", retry_after=5)
         if self._by_tenant.total() >= MAX_STREAMS:

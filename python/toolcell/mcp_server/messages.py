@@ -22,7 +22,7 @@ class Message(msgspec.Struct, frozen=True):
 
     @property
     def cancels(self) -> int | str | None:
-        """The request that this message gives up on."""
+        """The id of the request that this message cancels."""
         if self.method != "notifications/cancelled":
             return None
         request_id = (self.params or {}).get("requestId")
@@ -43,7 +43,7 @@ def rejection(
 
 
 async def read_message(request: web.Request) -> Message | web.Response:
-    """The posted message, or the answer to a body that is not one. Raises Refused."""
+    """The posted message, or a 400 response if the body is not one. Raises Refused."""
     body = await read_body(request)
     try:
         document = parse_json(body, object)
@@ -55,9 +55,9 @@ async def read_message(request: web.Request) -> Message | web.Response:
     except msgspec.ValidationError as error:
         return rejection(None, types.INVALID_REQUEST, f"Send one JSON-RPC message: {error!s:.200}")
     if message.method is None:
-        sound = (message.result is None) != (message.error is None)
+        valid = (message.result is None) != (message.error is None)
     else:
-        sound = message.id is not None or message.method.startswith("notifications/")
-    if not sound:
+        valid = message.id is not None or message.method.startswith("notifications/")
+    if not valid:
         return rejection(message.id, types.INVALID_REQUEST, "A request needs a method and an id.")
     return message

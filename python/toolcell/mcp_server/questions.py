@@ -1,4 +1,4 @@
-"""Under `approval = "user"`: what the client's user is asked, and what an answer decides."""
+"""Under `approval = "user"`: the forms shown to the client's user, and their answers."""
 
 import json
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from toolcell.contract import Decision, Pending, Result
 # Nobody should approve arguments that they were shown only in part.
 MAX_QUESTION = 8000
 
-# Some clients accept a form without fields on their own, so a yes has to be spelled out.
+# Some clients accept a form with no fields without asking the user, so it has a checkbox.
 _FORM = {
     "type": "object",
     "properties": {"approve": {"type": "boolean", "title": "Make this call", "default": False}},
@@ -19,7 +19,7 @@ _FORM = {
 
 
 def can_ask(capabilities: types.ClientCapabilities | None) -> bool:
-    """Whether a client shows forms. One that names no mode of elicitation does."""
+    """Whether a client shows forms. An elicitation capability with no modes means forms."""
     modes = capabilities.elicitation if capabilities else None
     return modes is not None and (modes.form is not None or modes.url is None)
 

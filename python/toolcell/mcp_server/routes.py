@@ -1,4 +1,4 @@
-"""Where the MCP transports sit in the HTTP service."""
+"""The routes of the MCP transports."""
 
 from aiohttp import web
 

@@ -15,23 +15,24 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
+from toolcell.caller import narrowest
 from toolcell.contract import Grant, Refused
 from toolcell.grants import seconds_left
-from toolcell.mcp_server.caller import Caller, caller_of, fingerprint
 from toolcell.mcp_server.changes import LIST_CHANGED
+from toolcell.mcp_server.client import McpClient, caller_of, fingerprint
 from toolcell.mcp_server.events import EventStream, OpenStreams
 from toolcell.mcp_server.messages import Message, read_message, rejection
 from toolcell.mcp_server.tool import ExecutePython
-from toolcell.web import grant_of
+from toolcell.web import grant_of, mode_of
 
 MAX_UNANSWERED = 256
 
 
-class _Link:
+class _SseSession:
     """One open stream, and the requests that still await an answer on it."""
 
-    def __init__(self, caller: Caller, stream: EventStream) -> None:
-        self._caller = caller
+    def __init__(self, caller: McpClient, stream: EventStream) -> None:
+        self.caller = caller
         self._stream = stream
         self.owner = fingerprint(caller.grant)
         self._posts, self._posted = anyio.create_memory_object_stream[SessionMessage | Exception](
@@ -59,17 +60,17 @@ class _Link:
             self._posts.send_nowait(SessionMessage(checked))
         except anyio.WouldBlock:
             raise Refused(429, "too many requests are in flight on this stream") from None
-        if (seconds_left(grant) or 0) > (seconds_left(self._caller.grant) or 0):
-            self._caller.grant = grant
+        if (seconds_left(grant) or 0) > (seconds_left(self.caller.grant) or 0):
+            self.caller.grant = grant
         if asked is not None:
             self._unanswered.add(asked)
             self._idle.clear()
-        self._settle(message.cancels)
+        self._mark_answered(message.cancels)
 
     async def serve(self, tool: ExecutePython, changes: AsyncIterator[None]) -> None:
         replies, outgoing = anyio.create_memory_object_stream[SessionMessage]()
         dispatch = partial(
-            serve_dual_era_loop, lifespan_state=self._caller, init_options=tool.handshake
+            serve_dual_era_loop, lifespan_state=self.caller, init_options=tool.handshake
         )
         with replies, outgoing:
             async with anyio.create_task_group() as tasks:
@@ -99,13 +100,23 @@ class _Link:
             message = item.message
             await self._stream.send(message.model_dump(by_alias=True, exclude_unset=True))
             if isinstance(message, types.JSONRPCResponse | types.JSONRPCError):
-                self._settle(message.id)
+                self._mark_answered(message.id)
 
-    def _settle(self, request_id: int | str | None) -> None:
+    def _mark_answered(self, request_id: int | str | None) -> None:
         if request_id is not None:
             self._unanswered.discard(coerce_request_id(request_id))
         if not self._unanswered:
             self._idle.set()
+
+
+def _check_options(request: web.Request, caller: McpClient) -> None:
+    """A stream's options are fixed when it opens. Raises Refused if a post asks for others."""
+    advice = "differs from the stream's; set it when you open /sse"
+    if narrowest(mode_of(request), caller.mode) != caller.mode:
+        raise Refused(400, advice, field="mode")
+    for field, value in (("policy", caller.policy), ("session", caller.session)):
+        if any(asked != value for asked in request.query.getall(field, ())):
+            raise Refused(400, advice, field=field)
 
 
 class LegacySse:
@@ -114,29 +125,30 @@ class LegacySse:
     def __init__(self, tool: ExecutePython, streams: OpenStreams) -> None:
         self._tool = tool
         self._streams = streams
-        self._links: dict[str, _Link] = {}
+        self._sessions: dict[str, _SseSession] = {}
 
     async def get(self, request: web.Request) -> web.StreamResponse:
         caller = caller_of(self._tool.cell, request)
-        link_id = secrets.token_hex(16)
+        session_id = secrets.token_hex(16)
         with self._streams.slot(caller.grant.tenant), EventStream(request) as stream:
             async with self._tool.changes.watch(caller) as changes:
-                link = self._links[link_id] = _Link(caller, stream)
+                session = self._sessions[session_id] = _SseSession(caller, stream)
                 try:
                     # Relative, so that it also holds behind a proxy that adds a path prefix.
-                    address = f"messages?session_id={link_id}".encode()
+                    address = f"messages?session_id={session_id}".encode()
                     response = await stream.event(b"endpoint", address)
-                    await link.serve(self._tool, changes)
+                    await session.serve(self._tool, changes)
                 finally:
-                    self._links.pop(link_id).close()
+                    self._sessions.pop(session_id).close()
         return response
 
     async def post(self, request: web.Request) -> web.Response:
         grant = grant_of(request, "execute")
         message = await read_message(request)
-        link = self._links.get(request.query.get("session_id", ""))
-        if link is None or not link.open or link.owner != fingerprint(grant):
+        session = self._sessions.get(request.query.get("session_id", ""))
+        if session is None or not session.open or session.owner != fingerprint(grant):
             raise Refused(404, "names no stream that this grant opened", field="session_id")
+        _check_options(request, session.caller)
         if not isinstance(message, Message):
             return message
         fields = msgspec.structs.asdict(message)
@@ -146,5 +158,5 @@ class LegacySse:
             )
         except ValidationError:
             return rejection(None, types.INVALID_REQUEST, "This is not a JSON-RPC message.")
-        link.accept(grant, message, checked)
+        session.accept(grant, message, checked)
         return web.Response(status=202)

@@ -7,8 +7,8 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
 
 from toolcell.contract import OWNER, Grant
-from toolcell.mcp_server.caller import Caller
 from toolcell.mcp_server.changes import LIST_CHANGED
+from toolcell.mcp_server.client import McpClient
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.service import Toolcell
 from toolcell.web import checked_label
@@ -23,12 +23,9 @@ async def serve_stdio(
     """
     tool = ExecutePython(cell)
     initialized = anyio.Event()
-    caller = Caller(
-        grant=grant,
-        policy=cell.policy_for(policy, grant).name,
-        session=session if session is None else checked_label(session, "session"),
-        on_initialized=initialized.set,
-    )
+    session = session if session is None else checked_label(session, "session")
+    caller = McpClient.of(cell, grant, policy, session)
+    caller.on_initialized = initialized.set
     async with (
         tool.changes.watch(caller) as changes,
         stdio_server() as (incoming, outgoing),
@@ -36,7 +33,7 @@ async def serve_stdio(
     ):
 
         async def announce() -> None:
-            # A 2026 client never sets this: it asks for notices with `subscriptions/listen`.
+            # A 2026 client never sets this: it asks for notifications with `subscriptions/listen`.
             await initialized.wait()
             async for _ in changes:
                 await outgoing.send(SessionMessage(types.JSONRPCNotification(**LIST_CHANGED)))

@@ -1,8 +1,8 @@
 """Streamable HTTP at `/mcp`, in which any replica can answer any request.
 
 The SDK's own transport keeps pre-2026 sessions in one process, or else gives up elicitation and
-notices. So only the HTTP framing is here; the SDK checks and dispatches each message. A session
-id is stored nowhere: it says whether the client shows forms, and scopes its request ids.
+notifications. So the HTTP framing is here, and the SDK checks and dispatches each message. A
+session id is not stored: it says whether the client shows forms, and scopes its request ids.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ from mcp.shared import inbound
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
 from toolcell.contract import Refused
-from toolcell.mcp_server.caller import Caller, caller_of, fingerprint
 from toolcell.mcp_server.changes import LIST_CHANGED
+from toolcell.mcp_server.channel import AnswerRelay, RequestChannel
+from toolcell.mcp_server.client import McpClient, caller_of, fingerprint
 from toolcell.mcp_server.events import EventStream, OpenStreams
-from toolcell.mcp_server.exchange import Exchange, Mailbox
 from toolcell.mcp_server.messages import Message, failure, read_message, rejection
 from toolcell.mcp_server.questions import can_ask
 from toolcell.mcp_server.tool import ExecutePython
@@ -43,11 +43,11 @@ class Streamable:
     def __init__(self, tool: ExecutePython, streams: OpenStreams) -> None:
         self._tool = tool
         self._streams = streams
-        self._mailbox = Mailbox(tool.cell.store)
+        self._relay = AnswerRelay(tool.cell.store)
         self._running: dict[str, anyio.CancelScope] = {}
 
     async def get(self, request: web.Request) -> web.StreamResponse:
-        """The stream on which pre-2026 clients wait for notices."""
+        """The stream on which pre-2026 clients wait for notifications."""
         caller = caller_of(self._tool.cell, request)
         if (
             label(request, _VERSION) or LATEST_HANDSHAKE_VERSION
@@ -69,11 +69,11 @@ class Streamable:
         if not isinstance(message, Message):
             return message
         if version is None or version in HANDSHAKE_PROTOCOL_VERSIONS:
-            return await self._older(request, caller, message, version)
+            return await self._legacy(request, caller, message, version)
         return await self._modern(request, caller, message, version)
 
     async def _modern(
-        self, request: web.Request, caller: Caller, message: Message, version: str
+        self, request: web.Request, caller: McpClient, message: Message, version: str
     ) -> web.StreamResponse:
         if message.method is None:
             return rejection(None, types.INVALID_REQUEST, "This protocol takes no responses.")
@@ -98,19 +98,19 @@ class Streamable:
                     raise Refused(406, "must include text/event-stream", field="Accept")
                 held.enter_context(self._streams.slot(caller.grant.tenant))
             stream = held.enter_context(EventStream(request, pings=streaming))
-            exchange = Exchange(message.id, stream, caller.grant, None, None)
-            reply = await self._dispatch(caller, connection, exchange, message)
+            channel = RequestChannel(message.id, stream, caller.grant, None, None)
+            reply = await self._dispatch(caller, connection, channel, message)
             if stream.response is not None:
                 return await stream.send(reply)
         unknown = "error" in reply and reply["error"]["code"] == types.METHOD_NOT_FOUND
         return json_response(reply, status=404 if unknown else 200)
 
-    async def _older(
-        self, request: web.Request, caller: Caller, message: Message, version: str | None
+    async def _legacy(
+        self, request: web.Request, caller: McpClient, message: Message, version: str | None
     ) -> web.StreamResponse:
         session = label(request, _SESSION)
         if message.method is None:
-            await self._mailbox.deliver(caller.grant, session, message)
+            await self._relay.deliver(caller.grant, session, message)
             return web.Response(status=202)
         if message.id is None:
             if scope := self._running.get(fingerprint(caller.grant, session, message.cancels)):
@@ -127,14 +127,14 @@ class Streamable:
         key = fingerprint(caller.grant, session, message.id)
         reply = None
         with EventStream(request, pings=streaming) as stream:
-            mailbox = self._mailbox if forms else None
-            exchange = Exchange(message.id, stream, caller.grant, session, mailbox)
+            relay = self._relay if forms else None
+            channel = RequestChannel(message.id, stream, caller.grant, session, relay)
             with anyio.CancelScope() as scope:
                 # With no session to tell them apart, one client could cancel another's request.
                 if session is not None:
                     self._running[key] = scope
                 try:
-                    reply = await self._dispatch(caller, connection, exchange, message)
+                    reply = await self._dispatch(caller, connection, channel, message)
                 finally:
                     self._running.pop(key, None)
             if reply is None:
@@ -148,12 +148,12 @@ class Streamable:
         return response
 
     async def _dispatch(
-        self, caller: Caller, connection: Connection, exchange: Exchange, message: Message
+        self, caller: McpClient, connection: Connection, channel: RequestChannel, message: Message
     ) -> dict[str, Any]:
         tool = self._tool
         runner = ServerRunner(tool.server, connection, caller, init_options=tool.handshake)
         try:
-            result = await runner.on_request(exchange, message.method or "", message.params)
+            result = await runner.on_request(channel, message.method or "", message.params)
         except Exception as error:
             return failure(message.id, modern_error_data(error))
         return {"jsonrpc": "2.0", "id": message.id, "result": result}

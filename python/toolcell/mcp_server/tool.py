@@ -1,4 +1,4 @@
-"""The `execute_python` tool, apart from any transport."""
+"""The `execute_python` tool, for all transports."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -13,12 +13,12 @@ from mcp.shared.subscriptions import SUBSCRIPTION_ID_META_KEY
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
-from toolcell.contract import Refused, Request, Result
-from toolcell.mcp_server.caller import Caller, Context
-from toolcell.mcp_server.changes import Changes
+from toolcell.contract import Refused, Result
+from toolcell.mcp_server.changes import ToolChanges
+from toolcell.mcp_server.client import Context, McpClient
 from toolcell.mcp_server.questions import can_ask, decisions, questions
 from toolcell.service import Toolcell, render
-from toolcell.web import checked_label, checked_run_id, misfit
+from toolcell.web import checked_label, checked_run_id, validation_refusal
 
 NAME = "execute_python"
 ANSWER_TIMEOUT = 600
@@ -35,12 +35,12 @@ class _Arguments(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class ExecutePython:
-    """The SDK's server for one Toolcell. A transport drives `server` on behalf of a Caller."""
+    """The SDK's server for one Toolcell. Each transport passes its requests to `server`."""
 
     def __init__(self, cell: Toolcell) -> None:
         self.cell = cell
-        self.changes = Changes(cell)
-        self.server: Server[Caller] = Server(
+        self.changes = ToolChanges(cell)
+        self.server: Server[McpClient] = Server(
             "toolcell",
             version=version("toolcell"),
             on_list_tools=self._list,
@@ -57,7 +57,8 @@ class ExecutePython:
     async def _list(self, context: Context, _params: object) -> types.ListToolsResult:
         caller = context.lifespan_context
         try:
-            catalog = await self.cell.catalog(caller.policy, grant=caller.current_grant())
+            caller.current_grant()
+            catalog = await caller.catalog(self.cell)
         except Refused as refused:
             raise MCPError(types.INVALID_REQUEST, str(refused)) from None
         read_only = all(tool.rule.access == "read" for tool in catalog.tools)
@@ -96,28 +97,31 @@ class ExecutePython:
                 replies = await _ask(context, forms)
                 result, asking = await self._confirm(caller, result.id, replies)
             except Refused:
-                # The run exists and may have written, so the model is told of it, not of this.
+                # The run may have written, so report its result and not this error.
                 break
         answer = _text(render(result), failed=result.status == "error")
         answer.meta = {"toolcell/run": {"id": result.id, "status": result.status}}
         return answer
 
-    async def _execute(self, caller: Caller, arguments: dict[str, Any]) -> Result:
+    async def _execute(self, caller: McpClient, arguments: dict[str, Any]) -> Result:
         try:
             code = msgspec.convert(arguments, _Arguments).code
         except msgspec.ValidationError as error:
-            raise Refused(400, f"{misfit(error)}; call {NAME}(code=<the script>)") from None
-        request = Request(code=code, policy=caller.policy, session=caller.session)
-        return await self.cell.execute(request, grant=caller.current_grant())
+            raise Refused(
+                400, f"{validation_refusal(error)}; call {NAME}(code=<the script>)"
+            ) from None
+        return await self.cell.execute(caller.request(code), grant=caller.current_grant())
 
     async def _confirm(
-        self, caller: Caller, run_id: str, answers: dict[str, Any]
+        self, caller: McpClient, run_id: str, answers: dict[str, Any]
     ) -> tuple[Result, bool]:
-        """The run after the user's answers, and whether it is worth asking any more."""
+        """The run's result after the user's answers, and whether to keep asking."""
         grant = caller.current_grant()
         for call_id in answers:
             checked_label(call_id, "inputResponses")
         if decided := decisions(answers):
+            if caller.mode != "write":
+                caller.check_resume(await self.cell.get(run_id, grant=grant))
             try:
                 result = await _cancelled_once(self.cell.confirm(run_id, decided, grant=grant))
             except Refused as refused:
@@ -159,7 +163,7 @@ def _text(text: str, *, failed: bool) -> types.CallToolResult:
 async def _ask(
     context: Context, forms: dict[str, types.ElicitRequestFormParams]
 ) -> dict[str, types.ElicitResult]:
-    """Put the forms to the user in turn. Once one is dismissed or fails, so are the rest."""
+    """Show the forms one by one. If one is dismissed or fails, the rest count as dismissed."""
     answers = dict.fromkeys(forms, types.ElicitResult(action="cancel"))
     for call_id, form in forms.items():
         try:
@@ -175,7 +179,7 @@ async def _ask(
 
 
 async def _cancelled_once(work: Coroutine[Any, Any, Result]) -> Result:
-    """The SDK cancels at every await, which would cut short a run that is recording its end."""
+    """Cancel `work` only once. The SDK cancels every await, which would interrupt its cleanup."""
     task = asyncio.create_task(work)
     try:
         return await asyncio.shield(task)

@@ -15,9 +15,8 @@ from tests.catalog import build
 from tests.fuzz.generators.samples import SECRET
 from tests.fuzz.oracles import text
 from toolcell.bridge import BridgeOptions
-from toolcell.bridge.errors import ChatError
 from toolcell.bridge.model import ModelServer
-from toolcell.bridge.steps import Accounting
+from toolcell.bridge.steps import Accounting, ChatError
 from toolcell.catalog import BadArguments, BadSchema, PagingError, paging
 from toolcell.catalog.schemas import compile_schema
 from toolcell.catalog.shapes import shape

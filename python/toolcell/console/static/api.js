@@ -1,4 +1,4 @@
-// Calls the service. The token goes in one header, and lives no longer than the tab.
+// Calls the service. The token goes in one header, and is kept only while the tab is open.
 
 import { parse } from "./exact.js";
 
@@ -7,7 +7,7 @@ let token = null;
 try {
   token = sessionStorage.getItem(KEY);
 } catch {
-  // A browser that blocks storage asks again after each reload.
+  // If the browser blocks storage, the user signs in again after each reload.
 }
 
 /** Fires `unauthorized`, with the refusal as its detail. */
@@ -68,7 +68,7 @@ async function send(path, { headers, ...options }) {
   throw refusal;
 }
 
-/** Without the values that are empty. */
+/** Leaves out empty values. */
 export function queryString(values) {
   const query = new URLSearchParams(Object.entries(values).filter(([, value]) => value));
   return query.size ? `?${query}` : "";

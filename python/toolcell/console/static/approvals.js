@@ -1,4 +1,4 @@
-// The approver's desk: a queue of what waits, beside the run that is being judged.
+// The approvals page: the queue of waiting runs, beside the selected run.
 
 import { get, getRun, poll } from "./api.js";
 import { canBeApplied, plannedCalls } from "./decide.js";
@@ -10,7 +10,7 @@ import { runView, unseenRun } from "./run.js";
 const PAGE = 20;
 const FRESH_FOR = 60_000;
 
-// A list's line does not say which calls wait, so each run is read, and then kept for a while.
+// A run's summary does not list its waiting calls, so each record is fetched and cached.
 let known = new Map();
 let pages = 1;
 

@@ -1,4 +1,4 @@
-// What a run did: its calls in time, its writes, and the decisions on them.
+// What a run did: a timeline of its calls, its writes, and the decisions on them.
 
 import { append, h } from "./dom.js";
 import { json } from "./exact.js";

@@ -1,9 +1,9 @@
-// The one way that text reaches the page: as text nodes, with what cannot be seen spelt out.
+// All text reaches the page through here, as text nodes with invisible characters escaped.
 
 // Controls, format and bidirectional marks, odd spaces, and letters that are drawn as nothing.
 const UNSEEN = /(?![ \n\t])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800\ufffc\u{1d159}]/gu;
 
-// An element for each of very many would freeze the page, which a script must not be able to do.
+// One element for each such character would let a script's output freeze the page.
 const MOST_MARKS = 200;
 export const MOST_COLOURED = 20_000;
 
@@ -11,7 +11,7 @@ const hex = (character) => character.codePointAt(0).toString(16).toUpperCase().p
 
 export const hasUnseen = (text) => text.search(UNSEEN) >= 0;
 
-/** As JSON escapes them, so JSON text still means the same. */
+/** Uses JSON's escapes, so that JSON text keeps its meaning. */
 export const escapeUnseen = (text) =>
   text.replace(UNSEEN, (character) =>
     character.replace(/[^]/g, (unit) => `\\u${hex(unit).toLowerCase()}`),

@@ -1,4 +1,4 @@
-// JSON as it was sent. A double would turn 9007199254740993 into another account's number.
+// JSON with exact numbers. A double would change the account number 9007199254740993.
 
 import { MOST_COLOURED, append, escapeUnseen, h } from "./dom.js";
 import { count } from "./format.js";
@@ -20,7 +20,7 @@ class Spelt extends Number {
   }
 }
 
-/** A number that JavaScript would spell differently keeps its spelling, also when sent on. */
+/** A number that JavaScript would change keeps its source text, also when it is sent back. */
 export function parse(text) {
   return JSON.parse(text, (_key, value, { source }) =>
     typeof value === "number" && String(value) !== source ? new Spelt(source) : value,
@@ -49,7 +49,7 @@ function write(into, value, indent) {
   append(into, `${entries.length ? `\n${indent}` : ""}${isList ? "]" : "}"}`);
 }
 
-/** In pieces, of which the browser lays out only those in view. */
+/** Splits long text, so that the browser lays out only the visible pieces. */
 function compact(text) {
   const pieces = escapeUnseen(text)
     .match(/[^]{1,4000}/gu)
@@ -58,7 +58,7 @@ function compact(text) {
   return h("div.json.long", h("p.notice.warn", about), h("pre", { tabindex: 0 }, pieces));
 }
 
-/** The whole value, never cut: what is left out cannot be judged. */
+/** Never truncates, since an approver must see the whole value. */
 export function json(value) {
   const text = JSON.stringify(value);
   if (text.length > MOST_COLOURED) return compact(text);

@@ -11,7 +11,7 @@ import { runsPage } from "./runs.js";
 import { signInPage } from "./signin.js";
 import { toolsPage } from "./tools.js";
 
-// `needs` keeps a page shut. `suits` only keeps it out of the menu.
+// `needs` is the scope required to open a page. `suits` lists the scopes that put it in the menu.
 const PAGES = [
   { path: "approvals", title: "Approvals", show: approvalsPage, needs: "approve" },
   { path: "runs", title: "Runs", show: runsPage, suits: ["audit", "execute"] },
@@ -26,7 +26,7 @@ let me = null;
 let lastCaller = null;
 let visit = new AbortController();
 
-/** Ends the requests and polls of the page before. */
+/** Aborts the previous page's requests and polls. */
 function leave(title) {
   visit.abort();
   visit = new AbortController();

@@ -17,7 +17,7 @@ const TONES = {
   planned: "info",
 };
 
-/** What was typed and not yet sent. It outlives a redraw, and a change of token. */
+/** Unsent input, kept across redraws and changes of token. */
 export const drafts = new Map();
 
 export const toneOf = (status) => TONES[status] ?? "plain";
@@ -55,7 +55,7 @@ const TITLES = {
 };
 
 export function failure(error) {
-  // Anything but a refusal or an abort is the console's own fault, and belongs in its log.
+  // Anything but a refusal or an abort is a bug in the console, so it is logged.
   if (error.status === undefined && error.name !== "AbortError") reportError(error);
   return notice("bad", TITLES[error.status] ?? "Something failed", error.message);
 }

@@ -63,7 +63,7 @@ function replayReport(result) {
   ];
 }
 
-/** `brief` leaves out what only an auditor needs. `onChange` hears of each action's run. */
+/** `brief` leaves out what only an auditor needs. `onChange` gets each action's run. */
 export function runView(first, { me, signal, brief = false, onChange = () => {} }) {
   let record = first;
   const top = h("div");
@@ -75,7 +75,7 @@ export function runView(first, { me, signal, brief = false, onChange = () => {} 
     try {
       record = await getRun(result?.id ?? record.id, signal);
     } catch {
-      // An approver loses sight of a run that has ended, but was told how it ended.
+      // An approver may not read a run once it has ended, so use the action's result.
       if (result?.id === record.id) record = { ...record, result };
       else if (result) record = { ...record, applied_by: result.id };
     }
@@ -96,7 +96,7 @@ export function runView(first, { me, signal, brief = false, onChange = () => {} 
     news.focus();
   }
 
-  // Not tied to `signal`: to leave the page must not take back a decision.
+  // Not tied to `signal`: leaving the page must not abort a decision.
   async function act(verb, done, sent) {
     const { id } = record;
     await busy(async () => {
@@ -143,7 +143,7 @@ export function runView(first, { me, signal, brief = false, onChange = () => {} 
     }
   }
 
-  // A paused run is left still, so that nothing moves under an approver's hand.
+  // A paused run is not polled, so that the page does not shift while an approver clicks.
   async function follow() {
     if (record.result.status !== "running" || view.disabled) return;
     const latest = await getRun(record.id, signal).catch(() => record);

@@ -1,4 +1,4 @@
-// A run's script, with the lines that matter marked.
+// A run's script, with its important lines marked.
 
 import { MOST_COLOURED, append, h } from "./dom.js";
 import { json } from "./exact.js";

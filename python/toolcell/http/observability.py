@@ -59,7 +59,9 @@ class Metrics:
             gauge("runs_in_progress", "Runs that hold a slot."): lambda: cell.running,
             gauge("memory_bytes", "Memory counted against the bound."): cell.memory_in_use,
             gauge("servers_down", "Unreachable tool servers."): lambda: len(cell.servers_down()),
-            gauge("store_down", "Workers that lack the store."): lambda: not cell.store.healthy,
+            gauge("store_down", "Workers that cannot reach the store."): lambda: (
+                not cell.store.healthy
+            ),
             gauge("records_queued", "Records not yet stored."): lambda: cell.store.queued,
         }
 
@@ -67,7 +69,7 @@ class Metrics:
         name, usage, error = policy.name, result.usage, result.error
         kind, limit = (error.kind, error.limit or "") if error else ("", "")
         self._runs.labels(name, usage.engine, result.status, kind, limit).inc()
-        if result.status == "paused":  # Its sums are counted once, when it ends.
+        if result.status == "paused":  # Its usage is counted once, when it ends.
             return
         self._wall.labels(name, usage.engine).observe(usage.wall_ms / 1000)
         self._fuel.labels(name, usage.engine).inc(usage.fuel)
@@ -119,7 +121,7 @@ class Metrics:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else ""
         method = request.method if request.method in hdrs.METH_ALL else "OTHER"
-        began, status = time.perf_counter(), 499  # The caller hung up, unless we learn better.
+        began, status = time.perf_counter(), 499  # Stays 499 if the caller disconnects.
         with tracing.span(f"{method} {route}", SpanKind.SERVER) as span:
             try:
                 response = await handler(request)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from toolcell.bridge.fenced import Gate
+from toolcell.bridge.fenced import FenceFilter
 from toolcell.bridge.steps import ModelText, Step
 
 
-class Transcript:
-    """Text is sent before it is known whether its turn ends in a script, so turns join up."""
+class StreamedText:
+    """Joins the text of all turns: it is sent before we know whether its turn is the last."""
 
     def __init__(self, emit: Callable[[Step], None]) -> None:
         self._emit = emit
@@ -15,27 +15,27 @@ class Transcript:
         self.new_turn(fenced=False, hidden=False)
 
     def new_turn(self, *, fenced: bool, hidden: bool) -> None:
-        self._gate = Gate() if fenced else None
+        self._filter = FenceFilter() if fenced else None
         self._hidden = hidden
         self._blank = ""
         self._begun = False
 
     def show(self, piece: ModelText) -> bool:
-        """Pass on a piece of this turn. Says whether the turn can no longer be started over."""
+        """Send a piece of this turn's text. Returns whether it is too late to retry the turn."""
         if piece.field != "content":
             self._emit(piece)
         elif self._hidden:
             return False
         else:
-            self._add(self._gate.feed(piece.text) if self._gate else piece.text)
+            self._add(self._filter.feed(piece.text) if self._filter else piece.text)
         return True
 
     def release(self, content: str) -> None:
-        """The turn was the answer after all: send what was held back."""
+        """Send the text that was held back, now that this turn is known to be the answer."""
         if self._hidden:
             self._add(content)
-        elif self._gate:
-            self._add(content[self._gate.passed :])
+        elif self._filter:
+            self._add(content[self._filter.passed :])
 
     def append(self, paragraph: str) -> None:
         self.new_turn(fenced=False, hidden=False)

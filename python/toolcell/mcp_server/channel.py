@@ -1,4 +1,4 @@
-"""One request on streamable HTTP as the SDK's runner sees it, with its way back to the client."""
+"""Send notifications and requests to the client during one streamable HTTP request."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from mcp.shared.exceptions import NoBackChannelError
 from mcp.shared.transport_context import TransportContext
 
 from toolcell.contract import Grant, Refused
-from toolcell.mcp_server.caller import fingerprint
+from toolcell.mcp_server.client import fingerprint
 from toolcell.mcp_server.events import EventStream
 from toolcell.mcp_server.messages import Message
 from toolcell.store import Store, StoreError
@@ -23,7 +23,7 @@ _POLL_EVERY = 0.5
 _KEPT_FOR = 60
 
 
-class Mailbox:
+class AnswerRelay:
     """Carries a client's answer to the request that waits for it, on this replica or another."""
 
     def __init__(self, store: Store) -> None:
@@ -56,9 +56,9 @@ class Mailbox:
             while not waiter.done():
                 await asyncio.wait([waiter], timeout=_POLL_EVERY)
                 with contextlib.suppress(StoreError):
-                    left = {} if waiter.done() else await self._store.recall([key])
-                    if left.get(key) and self._waiting.pop(key, None):
-                        waiter.set_result(left[key][0])
+                    stored = {} if waiter.done() else await self._store.recall([key])
+                    if stored.get(key) and self._waiting.pop(key, None):
+                        waiter.set_result(stored[key][0])
         finally:
             self._waiting.pop(key, None)
         result: dict[str, Any] | None = msgspec.json.decode(waiter.result())
@@ -67,8 +67,8 @@ class Mailbox:
         return result
 
 
-class Exchange:
-    """The SDK's `DispatchContext`. Without a mailbox, it cannot ask the client anything."""
+class RequestChannel:
+    """The SDK's `DispatchContext`. Without a relay, it cannot ask the client anything."""
 
     message_metadata = None
 
@@ -78,10 +78,10 @@ class Exchange:
         stream: EventStream,
         grant: Grant,
         session: str | None,
-        mailbox: Mailbox | None,
+        relay: AnswerRelay | None,
     ) -> None:
         self.request_id = request_id
-        self.can_send_request = mailbox is not None
+        self.can_send_request = relay is not None
         self.transport = TransportContext(
             kind="streamable-http", can_send_request=self.can_send_request
         )
@@ -89,15 +89,15 @@ class Exchange:
         self._stream = stream
         self._grant = grant
         self._session = session
-        self._mailbox = mailbox
+        self._relay = relay
 
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: object = None
     ) -> dict[str, Any]:
-        if self._mailbox is None:
+        if self._relay is None:
             raise NoBackChannelError(method)
         request = {"method": method, "params": params or {}}
-        return await self._mailbox.ask(self._grant, self._session, self._stream, request)
+        return await self._relay.ask(self._grant, self._session, self._stream, request)
 
     async def notify(
         self, method: str, params: Mapping[str, Any] | None, opts: object = None

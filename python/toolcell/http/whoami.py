@@ -16,7 +16,7 @@ class UsablePolicy(msgspec.Struct, frozen=True):
     approval_ttl: float
 
 
-class Caller(msgspec.Struct, frozen=True):
+class Identity(msgspec.Struct, frozen=True):
     """Who is asking, and what they may do."""
 
     subject: str | None
@@ -34,8 +34,8 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         names = sorted(cell.policies) if grant.policy is None else [grant.policy]
         policies = [cell.policy_for(name, grant) for name in names]
         usable = [UsablePolicy(one.name, one.engine, one.approval_ttl) for one in policies]
-        caller = Caller(grant.subject, grant.tenant, sorted(grant.scopes), grant.mode, usable)
-        response = json_response(caller)
+        identity = Identity(grant.subject, grant.tenant, sorted(grant.scopes), grant.mode, usable)
+        response = json_response(identity)
         response.headers[hdrs.CACHE_CONTROL] = "no-store"
         return response
 

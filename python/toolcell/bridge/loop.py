@@ -1,0 +1,384 @@
+"""The bridge without HTTP: ask the model, run its scripts, and repeat until it answers."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import structlog
+
+from toolcell.bridge.chat import Chat, Message, parse_chat, route_tools, script_call_id, tool_call
+from toolcell.bridge.history import (
+    ConversationMemory,
+    ModelHistory,
+    NeedsClientTools,
+    QueuedCall,
+    ToolResults,
+    TurnState,
+    extend_key,
+    is_answer,
+    prefix_keys,
+    restore,
+    tool_results,
+)
+from toolcell.bridge.model import ModelServer
+from toolcell.bridge.options import BridgeOptions
+from toolcell.bridge.prompt import ModelReply, model_request, parse_reply, tool_choice
+from toolcell.bridge.runs import CallerRuns, RetryRecovery
+from toolcell.bridge.steps import Accounting, Answer, ChatError, ScriptStarted, Step
+from toolcell.bridge.streaming import StreamedText
+from toolcell.caller import Caller
+from toolcell.contract import OWNER, Grant, Mode, Refused
+from toolcell.record import digest
+from toolcell.service import Toolcell
+from toolcell.store import StoreError
+
+log = structlog.get_logger(__name__)
+
+
+class Bridge:
+    """A model with code execution. Use it with `async with`, or call `close`."""
+
+    def __init__(self, cell: Toolcell, options: BridgeOptions) -> None:
+        self.options = options
+        self._cell = cell
+        self._model = ModelServer(options)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._model.close()
+
+    async def models(self, *, grant: Grant = OWNER) -> list[dict[str, Any]]:
+        """The model server's models, each with an `id`. Raises ChatError."""
+        _authorise(grant)
+        return await self._model.models()
+
+    async def answer(
+        self,
+        chat: Chat,
+        emit: Callable[[Step], None],
+        *,
+        grant: Grant = OWNER,
+        policy: str | None = None,
+        session: str | None = None,
+        mode: Mode | None = None,
+        retried: bool = False,
+    ) -> Answer:
+        """Answer a request, calling `emit` with each step. Raises ChatError."""
+        _authorise(grant)
+        try:
+            caller = Caller.of(self._cell, grant, policy, session, mode)
+        except Refused as refused:
+            raise ChatError.of(refused) from None
+        return await ChatLoop(
+            self._cell, self._model, self.options, chat, caller, emit, retried=retried
+        ).run()
+
+    async def converse(
+        self,
+        request: Mapping[str, Any],
+        *,
+        grant: Grant = OWNER,
+        policy: str | None = None,
+        session: str | None = None,
+        mode: Mode | None = None,
+    ) -> AsyncGenerator[Step]:
+        """The steps of a chat completions request, ending in an Answer. Raises ChatError.
+
+        ModelText comes only if the request has `"stream": True`. Closing the generator cancels
+        the model call or the script under way.
+        """
+        steps: asyncio.Queue[Step | None] = asyncio.Queue()
+        chat = parse_chat(request)
+        work = asyncio.create_task(
+            self.answer(
+                chat, steps.put_nowait, grant=grant, policy=policy, session=session, mode=mode
+            )
+        )
+        work.add_done_callback(lambda _: steps.put_nowait(None))
+        try:
+            while step := await steps.get():
+                yield step
+            yield work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+
+
+def _authorise(grant: Grant) -> None:
+    if "execute" not in grant.scopes:
+        raise ChatError(403, "The grant lacks the scope `execute`")
+
+
+class ChatLoop:
+    """Answers one request. `retried` says that the client has sent it before."""
+
+    def __init__(
+        self,
+        cell: Toolcell,
+        model: ModelServer,
+        options: BridgeOptions,
+        chat: Chat,
+        caller: Caller,
+        emit: Callable[[Step], None],
+        *,
+        retried: bool,
+    ) -> None:
+        self._cell = cell
+        self._model = model
+        self._options = options
+        self._chat = chat
+        self._caller = caller
+        self._emit = emit
+        self._retried = retried
+        self._accounting = Accounting()
+        self._runs = CallerRuns(cell, caller, self._accounting)
+        self._history = ModelHistory(self._accounting, emit)
+        self._streamed = StreamedText(emit)
+        grant = caller.grant
+        scope = digest(grant.tenant, grant.subject, caller.policy, caller.session, chat.end_user)
+        self._memory = ConversationMemory(cell.store, scope, options.memory_ttl)
+        self._keys = prefix_keys(scope, chat.messages)
+        self._pause_key = ""
+        self._may_write = False
+        self._routes = route_tools(chat, cell.policies[caller.policy], fenced=options.fenced_code)
+
+    async def run(self) -> Answer:
+        """Raises only ChatError."""
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(self._options.timeout):
+                try:
+                    await self._prepare()
+                    return await self._loop()
+                except NeedsClientTools as paused:
+                    return await self._return_calls(paused)
+        except Exception as error:
+            raise self._failure(error) from None
+        finally:
+            accounting = self._accounting
+            accounting.wall_ms = (time.monotonic() - started) * 1000
+            for name in ("wall_ms", "model_ms", "sandbox_ms", "tool_ms"):
+                setattr(accounting, name, round(getattr(accounting, name), 1))
+
+    def _failure(self, error: Exception) -> ChatError:
+        match error:
+            case ChatError():
+                failure = error
+            case Refused():
+                failure = ChatError.of(error)
+            case StoreError():
+                log.warning("bridge_store_failed", error=str(error))
+                failure = ChatError(503, "The store is unavailable", retry_after=1)
+            case TimeoutError():
+                problem = f"No answer within the bridge's limit of {self._options.timeout:g}s"
+                failure = ChatError(504, problem, code="time_limit", retry=False)
+            case _:
+                log.error("bridge_failed", exc_info=error)
+                failure = ChatError(500, "The bridge failed; the service's log says why")
+        sent = [f"{run} sent {_tally(tools)}" for run, tools in self._history.state.writes.items()]
+        sent += [f"{run} waits for approval" for run in self._history.state.waiting]
+        if self._runs.in_flight and self._may_write:
+            sent.append("a script was stopped part way, and may have sent writes")
+        if sent:
+            failure = failure.after_writes("; ".join(sent) + ".")
+        failure.accounting = self._accounting
+        return failure
+
+    async def _prepare(self) -> None:
+        chat, caller, routes = self._chat, self._caller, self._routes
+        given = tool_results(chat.messages)
+        catalog = await caller.catalog(self._cell, routes.script)
+        self._instructions = catalog.instructions()
+        # A server that is down has no tools in the catalog, and may be back within this request.
+        writes = any(tool.rule.access == "write" for tool in catalog.tools)
+        self._may_write = writes or bool(self._cell.servers_down())
+        if routes.withheld:
+            names = ", ".join(routes.withheld[:20])
+            self._accounting.warn(
+                "tools_withheld", f"The policy's [client] table leaves out: {names}."
+            )
+
+        answered = [k for k, m in zip(self._keys, chat.messages, strict=True) if is_answer(m)]
+        stored = await self._memory.load(answered)
+        history = restore(chat.messages, self._keys, stored, {spec.name for spec in routes.script})
+        self._earlier = history.messages
+        self._accounting.warnings += history.warnings
+        if given:
+            self._pause_key = self._memory.pause_key(given.run, given.results)
+        self._recovery = RetryRecovery(
+            self._cell.store,
+            self._options,
+            self._runs,
+            self._history,
+            self._accounting,
+            key=self._pause_key or self._keys[-1],
+            added=digest(prefix_keys("", history.added)),
+        )
+        if given:
+            await self._resume(given, history.added)
+        else:
+            if self._retried:
+                await self._recovery.refuse_repeat()
+            identified = bool(caller.session or chat.end_user)
+            await self._recovery.recover(history.unanswered, history.waiting, identified=identified)
+        await self._run_queue()
+        for id in history.waiting:
+            if id not in self._history.state.reported:
+                record = await self._runs.find(id)
+                self._history.add_outcome(id, record.result if record else None)
+
+    async def _resume(self, given: ToolResults, added: list[Message]) -> None:
+        record = await self._runs.wait(given.run)
+        if state := await self._memory.load_paused(self._pause_key):
+            self._history.state = state
+            state.added += added[state.added_count :]
+        else:
+            self._accounting.warn(
+                "memory_missing", "The steps before the paused script are not kept."
+            )
+            self._history.state = TurnState(added=list(added), turns=1)
+            self._history.queue_script(record.request.code or "")
+        self._history.state.added_count = len(added)
+        self._history.note_writes(record.result)
+        result, used = await self._runs.answer(record, given)
+        if not used:
+            self._accounting.warn("tool_results_unused", f"{given.run} no longer waits for these.")
+        self._history.add_result(result)
+        # The call ids belong to one conversation, so an earlier attempt's runs are this one's too.
+        if not used:
+            await self._recovery.catch_up(given.run)
+
+    async def _run_queue(self) -> None:
+        history = self._history
+        while history.state.queue:
+            queued = history.state.queue[0]
+            if queued.refusal:
+                history.reply(queued.refusal)
+            else:
+                await self._run_script(queued)
+        history.add_caller_messages()
+
+    async def _run_script(self, queued: QueuedCall) -> None:
+        seed = None
+        if self._may_write:
+            seed = secrets.randbits(53)
+            await self._recovery.note(seed=seed)
+        self._emit(ScriptStarted(queued.code))
+        try:
+            result = await self._runs.start(queued.code, self._routes.script, seed)
+        except Refused as refused:
+            if refused.status not in (400, 413, 422):
+                raise
+            self._history.reply(f"Not run: {refused}")
+            self._history.skip_queue()
+        else:
+            self._history.add_result(result)
+
+    async def _loop(self) -> Answer:
+        state, chat = self._history.state, self._chat
+        was_cut_off = False
+        while True:
+            last = state.turns + 1 >= self._options.max_turns
+            choice = tool_choice(
+                chat, has_direct=bool(self._routes.direct), first=not state.turns, last=last
+            )
+            if last and chat.choice != "none":
+                limit = self._options.max_turns
+                self._accounting.warn("turn_limit", f"The model had to answer in its turn {limit}.")
+            reply = await self._ask(choice, last=last)
+            state.turns += 1
+            if not reply.queue:
+                if chat.format and choice != "none" and reply.finish_reason == "stop":
+                    reply = await self._ask("none", last=last)
+                break
+            if last or choice == "none" or (reply.cut_off and was_cut_off):
+                break
+            was_cut_off = reply.cut_off
+            state.messages.append(reply.message)
+            state.queue = reply.queue
+            await self._run_queue()
+        if reply.queue:
+            why = "was cut off" if reply.cut_off else "came when it had to answer"
+            self._accounting.warn(
+                "script_not_run", f"The model's last call {why}, and was dropped."
+            )
+            del reply.message["tool_calls"]
+        elif chat.stream:
+            self._streamed.release(reply.message["content"])
+        return await self._return_answer(reply)
+
+    async def _ask(self, choice: str | Message, *, last: bool) -> ModelReply:
+        chat, direct = self._chat, self._routes.direct
+        body = model_request(
+            chat,
+            self._earlier + self._history.state.messages,
+            instructions=self._instructions,
+            direct=list(direct.values()),
+            choice=choice,
+            last=last,
+            fenced=self._options.fenced_code,
+        )
+        body |= chat.format if choice == "none" else {}
+        fenced = self._options.fenced_code and chat.choice != "none"
+        self._streamed.new_turn(fenced=fenced, hidden=bool(chat.format) and choice != "none")
+        completion = await self._model.complete(body, self._accounting, self._streamed.show)
+        callable_now = direct if choice != "none" else ()
+        return parse_reply(completion, callable_now, fenced=fenced, token_limits=chat.token_limits)
+
+    async def _return_answer(self, reply: ModelReply) -> Answer:
+        state = self._history.state
+        state.messages.append(reply.message)
+        message = dict(reply.message)
+        notice = "" if self._chat.format else self._history.approval_notice()
+        if self._chat.stream:
+            self._streamed.append(notice)
+            message["content"] = self._streamed.content
+        elif notice:
+            message["content"] = f"{message['content']}\n\n{notice}".lstrip()
+        if "tool_calls" in message:
+            message["content"] = message["content"] or None
+        # Saved even if no script ran. Otherwise an identical conversation's scripts would be
+        # restored into this one.
+        with self._unless_store_is_down():
+            await self._memory.save(extend_key(self._keys[-1], message), state)
+        return Answer(message, reply.finish_reason, self._accounting)
+
+    async def _return_calls(self, paused: NeedsClientTools) -> Answer:
+        at_once = None if self._chat.parallel else 1
+        key = self._memory.pause_key(paused.run, (call.call_id for call in paused.calls[:at_once]))
+        with self._unless_store_is_down():
+            await self._memory.save(key, self._history.state)
+            await self._recovery.note(run=paused.run, pause=key)
+            if self._pause_key:
+                paused = await self._recovery.first_pause(paused)
+        message = {
+            "role": "assistant",
+            "content": self._streamed.content or None,
+            "tool_calls": [
+                tool_call(script_call_id(paused.run, call.call_id), call.tool, call.arguments)
+                for call in paused.calls[:at_once]
+            ],
+        }
+        return Answer(message, "tool_calls", self._accounting)
+
+    @contextmanager
+    def _unless_store_is_down(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            log.warning("bridge_store_failed", error=str(error))
+            self._accounting.warn(
+                "memory_not_saved", "The store is down, so this turn was not saved."
+            )
+
+
+def _tally(tools: list[str]) -> str:
+    return ", ".join(f"{tool} x{tools.count(tool)}" for tool in dict.fromkeys(tools))
