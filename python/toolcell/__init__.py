@@ -8,7 +8,7 @@ from toolcell.record import Filter, Record
 
 if TYPE_CHECKING:
     from toolcell.policy import Policy, PolicyError, load_policy, parse_policy
-    from toolcell.service import Settings, Toolcell, render
+    from toolcell.service import Run, Settings, Toolcell, render
 
 __all__ = [
     "Call",
@@ -23,6 +23,7 @@ __all__ = [
     "Refused",
     "Request",
     "Result",
+    "Run",
     "Settings",
     "Toolcell",
     "load_policy",
@@ -35,5 +36,5 @@ def __getattr__(name: str) -> Any:
     # On demand, so that a command which needs no sandbox or store starts at once.
     if name not in __all__:
         raise AttributeError(f"module 'toolcell' has no attribute {name!r}")
-    home = "service" if name in ("Settings", "Toolcell", "render") else "policy"
+    home = "service" if name in ("Run", "Settings", "Toolcell", "render") else "policy"
     return getattr(importlib.import_module(f"toolcell.{home}"), name)

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from toolcell.catalog import Catalog
 from toolcell.contract import Grant, Mode, Refused, Request, ToolSpec
 from toolcell.record import Record
+from toolcell.runs.access import narrower_mode
 from toolcell.service import Toolcell
-from toolcell.service.access import narrower_mode
 
 
 class Caller(Struct):

@@ -11,6 +11,8 @@ MAX_SCRIPT = 128 * KIB
 MAX_INPUTS = 1 * MIB
 MAX_ARGUMENTS = 1 * MIB
 MAX_NESTING = 100
+MAX_WAIT = 300
+"""Seconds that one request may wait for a run to end."""
 
 EngineName = Literal["wasm", "monty"]
 Mode = Literal["write", "read", "dry_run"]

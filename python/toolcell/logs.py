@@ -7,8 +7,6 @@ from typing import Any
 import msgspec
 import structlog
 
-_QUIET = structlog.make_filtering_bound_logger(logging.WARNING)
-
 
 def _dumps(event: dict[str, Any], **_: object) -> str:
     return msgspec.json.encode(event, enc_hook=repr).decode()
@@ -40,15 +38,10 @@ def configure_logging(level: int | str = logging.INFO) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
 
 
-def is_quiet() -> bool:
-    """Whether `info` would be dropped, which an unbound logger takes long to find out."""
-    return structlog.get_config()["wrapper_class"] is _QUIET
-
-
 def default_to_quiet() -> None:
     """Left alone, structlog prints every event to standard output, which is not a library's."""
     if not structlog.is_configured():
         structlog.configure(
-            wrapper_class=_QUIET,
+            wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),
             logger_factory=structlog.stdlib.LoggerFactory(),
         )

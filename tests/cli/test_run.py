@@ -85,8 +85,8 @@ def test_a_trivial_run_is_lean_and_survives_an_ascii_locale(cli):
     assert done.returncode == 0
     assert done.stdout.decode().strip() in ("é", r"\xe9")
     imported = {line.split()[-1] for line in done.stderr.decode().splitlines()}
-    assert "wasmtime" in imported
-    assert not imported & {"mcp", "aiohttp", "alembic"}
+    assert "sqlalchemy" in imported
+    assert not imported & {"mcp", "aiohttp", "alembic", "wasmtime"}
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.cli.processes import TOOLCELL, fetch, post, service, wait_until
 from toolcell.cli.serve import listening_of, serve, settings_of
-from toolcell.cli.workers import share_of
+from toolcell.cli.supervisor import share_of
 from toolcell.http import ServeOptions
 from toolcell.service import Settings
 

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 
 from toolcell.cli import toolcell
 from toolcell.cli.serve import listening_of, serve, settings_of
-from toolcell.cli.workers import _CLOSING
+from toolcell.cli.supervisor import _CLOSING
 from toolcell.http import create_app
 from toolcell.limits import GIB, parse_duration
 from toolcell.policy import load_policies, load_policy

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from toolcell.broker.sending import KEY_META
+from toolcell.broker.broker import KEY_META
 
 # A refund needs approval. The shop's other writes do not.
 RULES = "".join(

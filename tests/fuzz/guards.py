@@ -12,38 +12,38 @@ from tests.fuzz.fuzzers import FUZZERS
 
 
 def _allow_every_call():
-    from toolcell.broker import door
+    from toolcell.broker import broker
     from toolcell.policy import Verdict
 
-    mock.patch.object(door, "decide", lambda *_, **__: Verdict("allow")).start()
+    mock.patch.object(broker, "decide", lambda *_, **__: Verdict("allow")).start()
 
 
 def _keep_all_output():
-    from toolcell.broker.output import Output
+    from toolcell.broker.budget import Output
 
     real = Output.__init__
     mock.patch.object(Output, "__init__", lambda self, limit: real(self, limit + 2**20)).start()
 
 
 def _count_calls_without_limit():
-    from toolcell.broker.ledger import Ledger
+    from toolcell.broker.budget import Budget
 
     def count_call(self, line):
         self._journal.usage.tool_calls += 1
 
-    mock.patch.object(Ledger, "count_call", count_call).start()
+    mock.patch.object(Budget, "count_call", count_call).start()
 
 
 def _let_an_approval_fit_any_call():
-    from toolcell.broker import door
+    from toolcell.broker import broker
 
-    mock.patch.object(door, "digest", lambda *_: "0" * 64).start()
+    mock.patch.object(broker, "digest", lambda *_: "0" * 64).start()
 
 
 def _show_records_to_every_tenant():
     from sqlalchemy import select
 
-    from toolcell.service import access
+    from toolcell.runs import access
     from toolcell.store import reading
     from toolcell.store.tables import runs
 
@@ -53,7 +53,7 @@ def _show_records_to_every_tenant():
 
     # The store filters by tenant and so does the service. Either alone is enough.
     mock.patch.object(reading, "find", find).start()
-    mock.patch.object(access, "in_reach", lambda record, grant: True).start()
+    mock.patch.object(access, "same_tenant_and_policy", lambda record, grant: True).start()
 
 
 class Guard(NamedTuple):

@@ -16,7 +16,7 @@ from tests.fuzz.campaign import HANG
 from tests.fuzz.witness import Witness
 from tests.servers.rogue import listening
 from toolcell import Settings, Toolcell, parse_policy
-from toolcell.service import sandboxes
+from toolcell.workers.pool import RemoteRun, Workers
 
 ENGINES = ("wasm", "monty")
 
@@ -25,19 +25,8 @@ class _Spent(BaseException):
     """Hypothesis lets this through, where it would shrink an Exception."""
 
 
-class _SharedEngine:
-    """Outlives each service, and counts the scripts that really entered its sandbox."""
-
-    def __init__(self, name, engine, rig):
-        self.engine, self.start, self.pids = engine, engine.start, engine.pids
-        self._name, self._rig = name, rig
-
-    async def run(self, job, host):
-        try:
-            return await self.engine.run(job, host)
-        finally:
-            if host.meter.seconds and self._rig.counting:
-                self._rig.campaign.executions[self._name] += 1
+class _SharedWorkers(Workers):
+    """Outlives each service."""
 
     async def close(self):
         pass
@@ -70,17 +59,31 @@ class Rig:
             wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR),
             logger_factory=structlog.stdlib.LoggerFactory(),
         )
-        engines = {name: _SharedEngine(name, sandboxes._new_engine(name), self) for name in ENGINES}
-        self._stack.enter_context(mock.patch.object(sandboxes, "_new_engine", engines.get))
-        for shared in engines.values():
-            self._runner.run(shared.start())
-            self._stack.push_async_callback(shared.engine.close)
+        workers = _SharedWorkers()
+        self._stack.enter_context(mock.patch("toolcell.service.cell.Workers", lambda: workers))
+        self._stack.enter_context(mock.patch.object(RemoteRun, "serve", self._counted()))
+        self._stack.push_async_callback(Workers.close, workers)
+        for engine in ENGINES:
+            self._runner.run(workers.start(engine))
         self.witness.origin = self.enter(listening(self.witness.application()))
         return self
 
     def __exit__(self, *_):
         self.wait(self._stack.aclose())
         self._runner.close()
+
+    def _counted(self):
+        """`RemoteRun.serve`, counting the scripts that really entered a sandbox."""
+        serve = RemoteRun.serve
+
+        async def counted(remote, find_names):
+            try:
+                return await serve(remote, find_names)
+            finally:
+                if remote._host.meter.seconds and self.counting:
+                    self.campaign.executions[remote._worker.engine] += 1
+
+        return counted
 
     def wait(self, work, hang=HANG):
         """Run a coroutine. If it hangs, or blocks the loop, the process ends with its stacks."""

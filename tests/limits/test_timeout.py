@@ -1,10 +1,9 @@
 import asyncio
-import threading
-import time
 
 import pytest
 
 from tests.limits.stubborn import assert_stopped_by, stubborn
+from tests.processes import script_workers
 from tests.waiting import shop_stats, until
 
 
@@ -36,8 +35,8 @@ async def test_a_neighbour_is_left_alone(wasm):
 
 
 def sandbox_cpu():
-    threads = [thread for thread in threading.enumerate() if thread.name == "toolcell-wasm"]
-    return {t: time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads}
+    threads = [thread for worker in script_workers("wasm") for thread in worker.threads()]
+    return {thread.id: thread.user_time for thread in threads}
 
 
 async def test_a_caller_that_hangs_up_leaves_no_thread_spinning(wasm, cell):
@@ -47,6 +46,6 @@ async def test_a_caller_that_hangs_up_leaves_no_thread_spinning(wasm, cell):
         lambda: [t for t, cpu in sandbox_cpu().items() if cpu - before.get(t, 0) > 0.2]
     )
     call.cancel()
-    await until(lambda: not spinning[0].is_alive() and not cell.running)
+    await until(lambda: spinning[0] not in sandbox_cpu() and not cell.running)
     latest = (await cell.list()).executions[0]
     assert (latest.session, latest.error_kind) == ("hung-up", "cancelled")

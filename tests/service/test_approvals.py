@@ -7,8 +7,8 @@ import pytest
 from tests.servers.launch import Shop
 from tests.waiting import until
 from toolcell import Decision, Grant, Refused, Request, render
-from toolcell.broker import Journal
 from toolcell.contract import ToolSpec
+from toolcell.runs.journal import Journal
 
 AGENT = Grant(subject="agent")
 APPROVER = Grant(subject="approver", scopes=frozenset({"approve"}))

@@ -1,8 +1,6 @@
-"""The one door between a script and the world: it decides, counts, journals and sends."""
+"""Every call from a script passes here, to be decided, counted, journaled and sent."""
 
-from toolcell.broker.errand import Errand, Tenure
+from toolcell.broker.budget import over_limit
 from toolcell.broker.host import RunHost
-from toolcell.broker.journal import Entry, Journal, Program
-from toolcell.broker.ledger import over_limit
 
-__all__ = ["Entry", "Errand", "Journal", "Program", "RunHost", "Tenure", "over_limit"]
+__all__ = ["RunHost", "over_limit"]

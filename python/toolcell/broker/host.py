@@ -1,27 +1,24 @@
-"""The host that an engine talks to: the clock, the order of answers, and when a run must stop."""
+"""What a script's calls reach in the service: the clock, the order of answers, and the pause."""
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import msgspec
 import structlog
 
-from toolcell.broker.deadline import Deadline
-from toolcell.broker.door import Arguments, Door, Held, fail
-from toolcell.broker.errand import Ended, Errand
-from toolcell.broker.journal import Entry, Journal
-from toolcell.broker.ledger import Ledger, over_limit
-from toolcell.broker.output import Output
-from toolcell.broker.replay import Replay
-from toolcell.catalog import NoSuchTool
+from toolcell.broker.broker import ActiveCall, Broker, WriteDeferred, fail
+from toolcell.broker.budget import Budget, Deadline, Output, over_limit
 from toolcell.contract import MAX_ARGUMENTS, MAX_NESTING, Call, Error, nests_deeper
-from toolcell.engines.base import BROKEN_LINK, NO_CALL, Delivery, Invocation, Meter, Stream
+from toolcell.engines.base import BAD_MESSAGE, NO_CALL, Delivery, Invocation, Meter
 from toolcell.limits import show_size
 from toolcell.record import digest
+from toolcell.runs.journal import Journal, JournalEntry
+from toolcell.runs.run import Run, RunEnded
 
-# How long past its timeout a run waits to learn what became of a write.
+# Seconds past its timeout that a run waits for the answer to a write.
 _WRITE_GRACE = 2.0
 _read_arguments = msgspec.json.Decoder(tuple[list[Any], dict[str, Any]]).decode
 _DIVERGED = Error(
@@ -30,10 +27,10 @@ _DIVERGED = Error(
     hint="The order of a set can change with the runtime: loop over sorted(...) instead.",
 )
 _NO_REPEAT = "the script stopped waiting for this same write, but it had been sent"
-_GARBLED = Error("exception", BROKEN_LINK)
+_BAD_MESSAGE = Error("exception", BAD_MESSAGE)
 
 
-def _parse(arguments: str) -> Arguments | str:
+def _parse(arguments: str) -> tuple[list[Any], dict[str, Any]] | str:
     """The arguments, or what is wrong with them."""
     if len(arguments) > MAX_ARGUMENTS:
         return f"the arguments are larger than {show_size(MAX_ARGUMENTS)}"
@@ -46,150 +43,188 @@ def _parse(arguments: str) -> Arguments | str:
     return given
 
 
-class RunHost:
-    """Implements `Host` for one attempt. It calls `interrupt` to have the engine cancelled."""
+class _Replay:
+    """The answers of earlier attempts. Calls match by name and arguments, not by position."""
 
-    def __init__(self, errand: Errand, journal: Journal, interrupt: Callable[[], None]) -> None:
+    def __init__(self, journal: Journal) -> None:
+        self._unmatched: dict[str, deque[JournalEntry]] = {}
+        for entry in journal.entries:
+            self._unmatched.setdefault(entry.key, deque()).append(entry)
+        answered = [entry for entry in journal.entries if entry.order is not None]
+        self._answers = deque(sorted(answered, key=lambda entry: entry.order or 0))
+        self._started: dict[int, int] = {}
+        self._sleeps = journal.sleeps
+        self.writes_left = sum(entry.sent for entry in journal.entries)
+        """Writes that were sent before, and that the script has not yet reached again."""
+
+    def match(self, key: str, id: int) -> JournalEntry | None:
+        """The earliest unmatched entry for this call."""
+        if not (entries := self._unmatched.get(key)):
+            return None
+        entry = entries.popleft()
+        self.writes_left -= entry.sent
+        if entry.order is not None:
+            self._started[entry.number] = id
+        return entry
+
+    def forget(self, entry: JournalEntry) -> None:
+        self._started.pop(entry.number, None)
+
+    def sleep_comes_first(self, sleeps: int) -> bool:
+        """Whether another sleep ended before the next answer."""
+        return sleeps < (self._answers[0].sleeps if self._answers else self._sleeps)
+
+    def next_answer(self, only: int | None) -> tuple[int, JournalEntry] | None:
+        for index, entry in enumerate(self._answers):
+            id = self._started.get(entry.number)
+            if id is not None and only in (None, id):
+                del self._answers[index], self._started[entry.number]
+                return id, entry
+        return None
+
+    def close(self) -> None:
+        """Answers that this attempt did not receive lose their position in the journal."""
+        for entry in self._answers:
+            entry.order = None
+
+
+class RunHost:
+    """Answers a worker for one attempt at a run. It calls `interrupt` to stop the script."""
+
+    def __init__(self, run: Run) -> None:
+        journal, limits = run.journal, run.record.limits
         assert journal.request.now is not None
         self.meter = Meter()
-        self.output = Output(errand.limits.output)
+        self.output = Output(limits.output)
         self.now_ns = round(journal.request.now.timestamp() * 1e6) * 1000
         self.ending: Error | None = None
         self.paused = False
-        self.unawaited: list[Entry] = []
+        self.unawaited: list[JournalEntry] = []
+        self.interrupt: Callable[[], None] | None = None
 
-        self._errand, self._journal, self._interrupt = errand, journal, interrupt
+        self._run, self._journal, self._limits = run, journal, limits
         self._loop = asyncio.get_running_loop()
-        self._ledger = Ledger(journal, errand.limits)
-        self._door: Door | None = None
+        self._budget = Budget(journal, limits)
+        self._replay = replay = _Replay(journal)
+        self._broker = Broker(run, self._budget, lambda: not replay.writes_left)
         self._closed = False
         self._resumed = bool(journal.entries)
-        self._replay = Replay(journal)
         self._seen: set[int] = set()
-        self._open: dict[int, Entry] = {}
-        self._ready: dict[int, Entry] = {}
-        self._held: list[tuple[int, Entry, Invocation, Arguments]] = []
-        self._tasks: dict[int, tuple[asyncio.Task[None], Entry]] = {}
-        self._unanswered: dict[int, int] = {}
-        self._unanswered_bytes = 0
-        self._given_up: set[str] = set()
+        self._open: dict[int, JournalEntry] = {}
+        self._ready: dict[int, JournalEntry] = {}
+        self._deferred: list[ActiveCall] = []
+        self._tasks: dict[int, tuple[asyncio.Task[None], JournalEntry]] = {}
+        self._argument_sizes: dict[int, int] = {}
+        self._argument_bytes = 0
+        self._abandoned_writes: set[str] = set()
         self._answers = self._sleeps = 0
         self._waiter: asyncio.Future[None] | None = None
-        self._patience: list[asyncio.TimerHandle] = []
-        self._deadline = Deadline(errand.limits.timeout, journal.elapsed, self._time_out)
+        self._cancel_timers: list[asyncio.TimerHandle] = []
+        self._deadline = Deadline(limits.timeout, journal.elapsed, self._time_out)
         if not self._resumed:
-            self._go_live()
+            self._end_replay()
 
     @property
     def stopped(self) -> bool:
         return self.paused or self.ending is not None
 
     def stop(self, error: Error) -> None:
-        """End the run. The first reason stands."""
+        """End the run. The first reason is the one reported."""
         if self.ending is None and not self._closed:
             self.ending, paused, self.paused = error, self.paused, False
-            self._call_off()
-            if not paused:
-                self._interrupt()
+            self._cancel_unsent()
+            if self.interrupt and not paused:
+                self.interrupt()
 
-    def _call_off(self) -> None:
+    def _cancel_unsent(self) -> None:
         """Cancel every call but the writes that are already logged."""
         for task, entry in self._tasks.values():
             if not (entry.sent or task.cancelling() or task is asyncio.current_task()):
                 task.cancel()
 
-    def write(self, stream: Stream, text: str) -> bool:
-        return not self.stopped and self.output.write(stream, text)
-
     def start(self, invocation: Invocation) -> None:
         if self.stopped:
             return
         if invocation.id in self._seen or invocation.id == NO_CALL:
-            return self.stop(_GARBLED)
+            return self.stop(_BAD_MESSAGE)
         self._seen.add(invocation.id)
         try:
             self._start(invocation)
-        except Ended as ended:
+        except RunEnded as ended:
             self.stop(ended.error)
 
-    def _start(self, asked: Invocation) -> None:
-        given = _parse(asked.arguments)
-        key = digest(asked.via, asked.name, asked.paged, given)[:32]
-        entry = self._replay.match(key, asked.id) or self._new_entry(key, asked)
-        self._open[asked.id] = entry
+    def _start(self, invocation: Invocation) -> None:
+        id, given, is_replay = invocation.id, _parse(invocation.arguments), self._run.is_replay
+        key = digest(invocation.via, invocation.name, invocation.paged, given)[:32]
+        entry = self._open[id] = self._replay.match(key, id) or self._new_entry(key, invocation)
+        active = ActiveCall(entry, invocation)
+        if entry.state in ("open", "pending") and not is_replay:
+            self._broker.resolve(active)
         if isinstance(given, str) and entry.state == "open":
             fail(entry, "error", given)
-        elif key in self._given_up and entry.state == "open":
+        elif key in self._abandoned_writes and entry.state == "open":
             fail(entry, "denied", _NO_REPEAT)
         if entry.state == "done":
-            if entry.order is None and not self._errand.offline:
-                self._ready[asked.id] = entry
+            if entry.order is None and not is_replay:
+                self._ready[id] = entry
         elif entry.state != "cancelled" and not isinstance(given, str):
-            self._unanswered[asked.id] = len(asked.arguments)
-            self._unanswered_bytes += len(asked.arguments)
-            if self._unanswered_bytes > self._errand.limits.memory // 4:
-                raise Ended(over_limit("memory", self._errand.limits, entry.line))
-            self._launch(asked.id, entry, asked, given)
-        if self._held and not self._replay.writes_left:
-            held, self._held = self._held, []
-            for waiting in held:
-                self._launch(*waiting)
+            active.args, active.kwargs = given
+            # The host holds the arguments of unanswered calls, so they count as the run's memory.
+            self._argument_sizes[id] = len(invocation.arguments)
+            self._argument_bytes += len(invocation.arguments)
+            if self._argument_bytes > self._limits.memory // 4:
+                raise RunEnded(over_limit("memory", self._limits, entry.line))
+            self._launch(active)
+        if self._deferred and not self._replay.writes_left:
+            deferred, self._deferred = self._deferred, []
+            for each in deferred:
+                self._launch(each)
 
-    def _new_entry(self, key: str, asked: Invocation) -> Entry:
-        journal = self._journal
-        if self._errand.offline:
-            raise Ended(journal.ending or _DIVERGED)
-        line = asked.line if asked.line and 0 < asked.line <= len(journal.code) else None
-        entry = Entry(number=len(journal.entries), key=key, line=line, paged=asked.paged)
-        if asked.via == "helper":
-            self._ledger.count_helper(line)
+    def _new_entry(self, key: str, invocation: Invocation) -> JournalEntry:
+        journal, line = self._journal, invocation.line
+        if self._run.is_replay:
+            raise RunEnded(journal.ending or _DIVERGED)
+        line = line if line and 0 < line <= len(journal.code) else None
+        entry = JournalEntry(
+            number=len(journal.entries), key=key, line=line, paged=invocation.paged
+        )
+        if invocation.via == "helper":
+            self._budget.count_builtin_call(line)
         else:
-            self._ledger.count_call(line)
-            self._go_live()
-            entry.call = call = Call(
+            self._budget.count_call(line)
+            self._end_replay()
+            entry.call = Call(
                 server="",
-                tool=asked.name[:200],
+                tool="",
                 access="read",
                 status="cancelled",
                 call_id=f"c{journal.usage.tool_calls}",
                 line=line,
                 start_ms=round(self._deadline.elapsed * 1000, 3),
             )
-            # Named now, so that one which is cancelled before it reaches the door is listed well.
-            try:
-                tool = self._errand.catalog().resolve(asked.via, asked.name)
-                call.server, call.tool, call.access = tool.server, tool.name, tool.rule.access
-            except NoSuchTool:
-                call.tool = self._the_door().without_secrets(call.tool)
         journal.entries.append(entry)
         return entry
 
-    def _launch(self, id: int, entry: Entry, asked: Invocation, given: Arguments) -> None:
-        if not self._errand.offline and id in self._open:
-            task = self._loop.create_task(self._handle(id, entry, asked, given))
-            self._tasks[id] = task, entry
+    def _launch(self, active: ActiveCall) -> None:
+        id = active.invocation.id
+        if not self._run.is_replay and id in self._open:
+            task = self._loop.create_task(self._handle(active))
+            self._tasks[id] = task, active.entry
             task.add_done_callback(lambda _: self._finished(id, task))
 
-    def _the_door(self) -> Door:
-        """Made on first use, since many runs call nothing."""
-        self._door = self._door or Door(
-            self._errand, self._journal, self._ledger, lambda: not self._replay.writes_left
-        )
-        return self._door
-
-    async def _handle(self, id: int, entry: Entry, asked: Invocation, given: Arguments) -> None:
-        door = self._the_door()
+    async def _handle(self, active: ActiveCall) -> None:
+        id, entry = active.invocation.id, active.entry
         try:
-            await door.handle(entry, asked, given)
-        except Held:
-            self._held.append((id, entry, asked, given))
-        except Ended as ended:
+            await self._broker.handle(active)
+        except WriteDeferred:
+            self._deferred.append(active)
+        except RunEnded as ended:
             self.stop(ended.error)
         except Exception:
-            structlog.get_logger("toolcell").exception("call_failed", run=self._errand.run_id)
+            structlog.get_logger("toolcell").exception("call_failed", run=self._run.id)
             self.stop(Error("internal", "The host failed while handling a call.", entry.line))
         if entry.state == "done":
-            self._unanswered_bytes -= self._unanswered.pop(id, 0)
+            self._argument_bytes -= self._argument_sizes.pop(id, 0)
             if id in self._open:
                 self._ready[id] = entry
         self._finished(id, asyncio.current_task())
@@ -204,15 +239,15 @@ class RunHost:
             return
         self._ready.pop(id, None)
         self._replay.forget(entry)
-        self._unanswered_bytes -= self._unanswered.pop(id, 0)
+        self._argument_bytes -= self._argument_sizes.pop(id, 0)
         if entry.sent:
-            self._given_up.add(entry.key)
-        if not entry.sent and entry.state != "done":
+            self._abandoned_writes.add(entry.key)
+        elif entry.state != "done":
             if id in self._tasks:
                 self._tasks[id][0].cancel()
-            self._abandon(entry)
+            self._mark_cancelled(entry)
 
-    def _abandon(self, entry: Entry) -> None:
+    def _mark_cancelled(self, entry: JournalEntry) -> None:
         entry.state, entry.pending = "cancelled", None
         if entry.call and entry.call.status == "pending":
             entry.call.status = "cancelled"
@@ -225,7 +260,7 @@ class RunHost:
             if found := self._replay.next_answer(only):
                 self.now_ns = max(self.now_ns, found[1].at_ns)
                 return self._deliver(*found)
-            self._go_live()
+            self._end_replay()
 
         began = time.monotonic_ns()
         while True:
@@ -235,7 +270,7 @@ class RunHost:
                     self.now_ns = now if until_ns is None else max(self.now_ns, min(now, until_ns))
                     return self._deliver(id, self._ready.pop(id))
                 if not self._tasks:
-                    self._stall(only, sleeping=until_ns is not None)
+                    self._pause_or_stop(only, sleeping=until_ns is not None)
             if until_ns is None or self.stopped:
                 await self._until_woken(None)
             elif now < until_ns:
@@ -253,22 +288,23 @@ class RunHost:
                 return id
         return None
 
-    def _decided(self, entry: Entry, state: str) -> bool:
-        approval = self._errand.approvals.get(entry.call.call_id) if entry.call else None
+    def _decided(self, entry: JournalEntry, state: str) -> bool:
+        approval = self._broker.approvals.get(entry.call.call_id) if entry.call else None
         return approval is not None and approval.state == state
 
-    def _stall(self, only: int | None, *, sleeping: bool) -> None:
-        """Nothing is in flight, so unless a sleep ends, nothing will answer the script."""
+    def _pause_or_stop(self, only: int | None, *, sleeping: bool) -> None:
+        """No call is in flight, so unless a sleep ends, nothing will answer the script."""
         wanted = self._open.values() if only is None else filter(None, [self._open.get(only)])
-        if self._errand.offline:
+        if self._run.is_replay:
             self.stop(self._journal.ending or _DIVERGED)
         elif not self._replay.writes_left and any(entry.pending for entry in wanted):
             self.paused = True
-            self._interrupt()
+            if self.interrupt:
+                self.interrupt()
         elif not sleeping:
-            self.stop(_DIVERGED if self._replay.writes_left or self._resumed else _GARBLED)
+            self.stop(_DIVERGED if self._replay.writes_left or self._resumed else _BAD_MESSAGE)
 
-    def _deliver(self, id: int, entry: Entry) -> Delivery:
+    def _deliver(self, id: int, entry: JournalEntry) -> Delivery:
         del self._open[id]
         entry.order, entry.sleeps, entry.at_ns = self._answers, self._sleeps, self.now_ns
         self._answers += 1
@@ -292,46 +328,42 @@ class RunHost:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
-    def _go_live(self) -> None:
-        if not self._errand.offline:
-            self._deadline.go_live()
+    def _end_replay(self) -> None:
+        if not self._run.is_replay:
+            self._deadline.end_replay()
 
     def _time_out(self) -> None:
         lines = (entry.line for entry in self._open.values() if entry.state == "open")
-        self.stop(over_limit("timeout", self._errand.limits, next(lines, None)))
+        self.stop(over_limit("timeout", self._limits, next(lines, None)))
 
     async def finish_calls(self) -> None:
-        """After a script that ended well: see its calls through, though it awaited none."""
+        """After a script ended without an error, wait for the calls that it never awaited."""
         left = list(self._open.values())
         while any(entry.state != "cancelled" for entry in self._open.values()):
             await self.wait()
         self.unawaited = left
 
-    def hurry(self) -> None:
-        """The service is going down, so a write's answer gets only a little longer."""
-        self._give_up_in(_WRITE_GRACE)
-
-    def _give_up_in(self, seconds: float) -> None:
-        self._patience += [
+    def cancel_writes_after(self, seconds: float = _WRITE_GRACE) -> None:
+        """Stop waiting for the writes in flight. Their outcome is then `unknown`."""
+        self._cancel_timers += [
             self._loop.call_later(seconds, task.cancel) for task, _ in self._tasks.values()
         ]
 
     async def close(self) -> None:
-        """Cancel what can be cancelled, and wait to learn what became of each write."""
+        """Cancel the calls that can be cancelled, and wait for the outcome of each write."""
         self._deadline.cancel()
         if self._replay.writes_left and self.ending is None:
             self.ending, self.paused = _DIVERGED, False
         if self._tasks:
             tasks = [task for task, _ in self._tasks.values()]
-            self._call_off()
-            self._give_up_in(self._deadline.left + _WRITE_GRACE)
+            self._cancel_unsent()
+            self.cancel_writes_after(self._deadline.left + _WRITE_GRACE)
             await asyncio.wait(tasks)
-        for timer in self._patience:
+        for timer in self._cancel_timers:
             timer.cancel()
         for entry in self._journal.entries:
             if not entry.sent and entry.state != "done" and not (self.paused and entry.pending):
-                self._abandon(entry)
+                self._mark_cancelled(entry)
         self._replay.close()
-        # Without these two the run is no cycle, and is freed at once.
-        self._closed, self._door, self._interrupt = True, None, lambda: None
+        self._closed = True
         self._journal.sleeps, self._journal.elapsed = self._sleeps, self._deadline.elapsed

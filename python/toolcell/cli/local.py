@@ -62,11 +62,13 @@ def complete(work: Coroutine[Any, Any, T]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def started(policies: dict[str, Policy], settings: "Settings") -> AsyncIterator["Toolcell"]:
+async def started(
+    policies: dict[str, Policy], settings: "Settings", reload_from: Path | None = None
+) -> AsyncIterator["Toolcell"]:
     """A service that is closed afterwards, even if it was cancelled while it started."""
     from toolcell.service import Toolcell
 
-    cell = Toolcell(policies, settings)
+    cell = Toolcell(policies, settings, reload_from=reload_from)
     try:
         await cell.start()
         yield cell

@@ -1,6 +1,7 @@
 """`toolcell serve`: its options, and the settings that they make."""
 
 import os
+import signal
 import tempfile
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,10 @@ def listening_of(given: dict[str, Any]) -> "ServeOptions":
         )
 
 
+def _unblock_sighup() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+
+
 @click.command()
 @options.policy_option("A policy file, or a folder of them.", required=True)
 @setting("--host", default="127.0.0.1", help="Beyond loopback, needs grants or --anonymous.")
@@ -88,7 +93,7 @@ def serve(**given: Any) -> None:
 
     With TOOLCELL_SECRET or --jwks-url set, each request needs a grant. With neither, the service
     is for one user, on loopback. SIGTERM or Ctrl-C lets running scripts end; a second one stops
-    them.
+    them. SIGHUP loads the policies, locks and skills again.
 
     \b
     toolcell serve --policy finance.toml
@@ -100,23 +105,28 @@ def serve(**given: Any) -> None:
     if given["session"] and not given["stdio"]:
         raise click.UsageError("--session is for --stdio. Over HTTP, each request names its own.")
 
+    # Held back until there is a handler, so that it neither ends the service nor is lost.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    click.get_current_context().call_on_close(_unblock_sighup)
+
     from toolcell import logs
     from toolcell.cli import local, serving
 
     logs.configure_logging(given["log_level"])
+    path = given["policy"]
     if given["stdio"]:
-        policy = local.one_policy(given["policy"])
-        local.complete(serving.on_stdio(policy, settings_of(given), given["session"]))
+        policy = local.one_policy(path)
+        local.complete(serving.on_stdio(path, policy, settings_of(given), given["session"]))
         return
     if given["workers"] > 1:
         # Where workers pool their metrics. prometheus-client reads this when it is imported.
         folder = tempfile.TemporaryDirectory(prefix="toolcell-metrics-")
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = click.get_current_context().with_resource(folder)
-    plan = serving.Plan(local.policies_at(given["policy"]), settings_of(given), listening_of(given))
+    plan = serving.Plan(path, local.policies_at(path), settings_of(given), listening_of(given))
     if given["workers"] == 1:
         serving.check_address(plan.listening)
         local.complete(serving.on_port(plan, serving.announce))
         return
-    from toolcell.cli.workers import supervise
+    from toolcell.cli.supervisor import supervise
 
     supervise(plan, given["workers"])

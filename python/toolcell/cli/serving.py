@@ -7,7 +7,8 @@ import gc
 import os
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -16,7 +17,7 @@ from msgspec import Struct
 from toolcell.cli.failures import Failure, checking
 from toolcell.cli.local import started
 from toolcell.policy import Policy
-from toolcell.service import Settings
+from toolcell.service import Settings, Toolcell
 from toolcell.tracing import export_if_configured
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 class Plan(Struct, frozen=True):
     """All that a serving process is told."""
 
+    path: Path
     policies: dict[str, Policy]
     settings: Settings
     listening: "ServeOptions"
@@ -66,6 +68,30 @@ def announce(url: str) -> None:
     click.echo(f"Toolcell is listening on {url}")
 
 
+@contextlib.asynccontextmanager
+async def _reloading(
+    path: Path, policies: dict[str, Policy], settings: Settings
+) -> AsyncIterator[Toolcell]:
+    """A started service that reloads on SIGHUP, also on one that came while it was starting."""
+    asked = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+
+    async def reload_when_asked() -> None:
+        # Each in its own task, so that one which waits for a slow server delays no other.
+        async with asyncio.TaskGroup() as reloads:
+            while await asked.wait():
+                asked.clear()
+                reloads.create_task(cell.reload())
+
+    async with started(policies, settings, path) as cell:
+        task = asyncio.create_task(reload_when_asked())
+        try:
+            yield cell
+        finally:
+            task.cancel()
+
+
 async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | None = None) -> None:
     """Serve until a signal, or until the other end of the pipe `lifeline` closes."""
     from toolcell.http import serve
@@ -73,7 +99,7 @@ async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | N
     loop = asyncio.get_running_loop()
     is_up = False
 
-    def let_go(pipe: int) -> None:
+    def on_lifeline_closed(pipe: int) -> None:
         loop.remove_reader(pipe)
         # A process manager may have signalled us as well, and a second signal cuts the drain short.
         if not is_up or "shutdown" not in cell.readiness():
@@ -82,8 +108,8 @@ async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | N
     with checking():
         export_if_configured()
     if lifeline is not None:
-        loop.add_reader(lifeline, let_go, lifeline)
-    async with started(plan.policies, plan.settings) as cell:
+        loop.add_reader(lifeline, on_lifeline_closed, lifeline)
+    async with _reloading(plan.path, plan.policies, plan.settings) as cell:
         is_up = True
         # What exists by now lasts, so later collections need not look through it.
         gc.freeze()
@@ -95,14 +121,14 @@ async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | N
                 loop.remove_reader(lifeline)
 
 
-async def on_stdio(policy: Policy, settings: Settings, session: str | None) -> None:
+async def on_stdio(path: Path, policy: Policy, settings: Settings, session: str | None) -> None:
     """Serve one MCP client until it closes standard input, or until a signal."""
     from toolcell.mcp_server import serve_stdio
 
     with checking():
         export_if_configured()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    async with started({policy.name: policy}, settings) as cell:
+    async with _reloading(path, {policy.name: policy}, settings) as cell:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop.set)
         serving = asyncio.create_task(serve_stdio(cell, session=session))

@@ -1,6 +1,6 @@
 """What an engine is given, what it may ask of the host, and what it hands back."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -18,6 +18,15 @@ RUNTIMES = (_PACKAGE if (_PACKAGE / "runtimes").is_dir() else _PACKAGE.parents[1
 Stream = Literal["stdout", "stderr"]
 
 
+class ScriptNames(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The catalog's names that a script uses, as in `Job`, with each skill's source."""
+
+    tools: tuple[str, ...] = ()
+    servers: tuple[str, ...] = ()
+    writes: frozenset[str] = frozenset()
+    skills: dict[str, str] = {}
+
+
 class Job(Struct, frozen=True, kw_only=True):
     """One script to run."""
 
@@ -26,6 +35,8 @@ class Job(Struct, frozen=True, kw_only=True):
     seed: int
     inputs: bytes = b"{}"
     """A JSON object."""
+    tenant: str = ""
+    """An engine does not reuse a process for a job with another value."""
     tools: tuple[str, ...] = ()
     """The bare tool names that the script or its skills mention. Each wins over a helper."""
     servers: tuple[str, ...] = ()
@@ -65,7 +76,9 @@ class Delivery(Struct, frozen=True):
 class Failure(Struct, frozen=True, kw_only=True):
     """Why a script ended early. All but the kind may be the guest's own words."""
 
-    kind: Literal["syntax", "exception", "unsupported", "denied", "limit", "contract", "internal"]
+    kind: Literal[
+        "syntax", "exception", "unsupported", "limit", "contract", "interrupted", "internal"
+    ]
     message: str
     exception: str | None = None
     """The uncaught exception's class, such as `KeyError` or `ToolDenied`."""
@@ -83,6 +96,15 @@ class Outcome(Struct, frozen=True, kw_only=True):
     warnings: tuple[Notice, ...] = ()
 
 
+class Location(Struct, frozen=True):
+    """The process or the thread that holds a script, so that the service can see its memory."""
+
+    process: int = 0
+    thread: int = 0
+    faults: int = 0
+    """The thread's page faults before this run."""
+
+
 class Meter(Struct):
     """What the sandbox used. An engine fills it in before it returns, also when cancelled."""
 
@@ -90,8 +112,7 @@ class Meter(Struct):
     estimated: bool = False
     seconds: float = 0.0
     """Time in the sandbox, less the time spent in `Host.wait`."""
-    resident: Callable[[], int] | None = None
-    """While the script runs: about how many bytes it holds, to choose which run to shed."""
+    location: Location | None = None
 
 
 class Host(Protocol):
@@ -123,7 +144,7 @@ class Host(Protocol):
 
 
 NO_CALL = -1
-BROKEN_LINK = "The script broke the sandbox's link to the host."
+BAD_MESSAGE = "The script sent the host a malformed message."
 
 
 class EngineUnavailable(Exception):

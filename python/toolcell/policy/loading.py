@@ -80,8 +80,10 @@ def policy_files(path: str | os.PathLike[str]) -> list[Path]:
 def _is_policy(file: Path) -> bool:
     if file.suffix.lower() != ".toml" or file.name.startswith((".", "~")) or file.is_dir():
         return False
-    with in_file(file):
+    try:
         data = parse_toml(read_text(file))
+    except (Mistake, RecursionError):
+        return True  # Loading it says what is wrong.
     # Another tool's settings have no key like ours. A policy with a typo does, and must be seen.
     ours = keys_of(Document)
     return not data or any(difflib.get_close_matches(key[:80], ours, cutoff=0.8) for key in data)

@@ -1,9 +1,10 @@
 """Early refusals of imports. The sandbox would stop them too, but later and less clearly."""
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from toolcell.contract import Error
-from toolcell.script.model import Import, Script
+from toolcell.script.model import Import
 
 _ALWAYS = frozenset({"__future__", "actions", "asyncio", "mcp", "skills", "toolcell"})
 _NEEDS = {
@@ -26,7 +27,12 @@ _MAX_DEPTH = 8
 _MAX_SHOWN = 100
 
 
-def check_imports(script: Script, allowed: Sequence[str] | None) -> Error | None:
+class _Importing(Protocol):
+    @property
+    def imports(self) -> tuple[Import, ...]: ...
+
+
+def check_imports(script: _Importing, allowed: Sequence[str] | None) -> Error | None:
     """The first import that cannot work in the sandbox, or that is outside `allowed`."""
     permitted = None if allowed is None else _ALWAYS.union(allowed)
     for item in script.imports:

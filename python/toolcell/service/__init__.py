@@ -1,7 +1,8 @@
-"""What every face calls: authorise, prepare the script, run it, bound the output, record."""
+"""What every face calls: it checks a request, runs the script, and stores the record."""
 
+from toolcell.runs.run import Run
 from toolcell.service.cell import Toolcell
 from toolcell.service.rendering import render
 from toolcell.service.settings import Settings
 
-__all__ = ["Settings", "Toolcell", "render"]
+__all__ = ["Run", "Settings", "Toolcell", "render"]

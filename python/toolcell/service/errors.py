@@ -3,23 +3,24 @@
 import re
 import sys
 
-from toolcell.broker import Entry, Journal, over_limit
-from toolcell.broker.door import NEEDS_RESULT
+from toolcell.broker import over_limit
+from toolcell.broker.broker import NEEDS_RESULT
 from toolcell.catalog import Catalog
 from toolcell.catalog.shapes import shape
 from toolcell.contract import Error
 from toolcell.engines.base import Failure
 from toolcell.limits import Limits
+from toolcell.runs.journal import Journal, JournalEntry
 
-_MESSAGE, _HINT = 1000, 1200
-_MISREAD = ("KeyError", "TypeError", "AttributeError", "IndexError")
+_MAX_MESSAGE, _MAX_HINT = 1000, 1200
+_SHAPE_ERRORS = ("KeyError", "TypeError", "AttributeError", "IndexError")
 _UNDEFINED = re.compile(r"name '(\w{1,100})' is not defined")
 _NO_MODULE = re.compile(r"No module named '(\w{1,100})")
 _UNAWAITED = re.compile(
     r"\b(?:coroutine|_GatheringFuture|Task)'? (?:object|has no len)|await wasn't used with future"
 )
 _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
-_HOMES = {
+_MODULE_OF = {
     **dict.fromkeys(("date", "datetime", "timedelta", "timezone"), "datetime"),
     **dict.fromkeys(("Counter", "defaultdict", "namedtuple"), "collections"),
     "Decimal": "decimal",
@@ -33,35 +34,35 @@ def clip(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
-def _received(journal: Journal) -> list[Entry]:
+def _received(journal: Journal) -> list[JournalEntry]:
     """Latest first."""
     answered = [entry for entry in journal.entries if entry.order is not None]
     return sorted(answered, key=lambda entry: -(entry.order or 0))
 
 
 def _shapes(journal: Journal) -> str | None:
-    latest: dict[str, Entry] = {}
+    latest: dict[str, JournalEntry] = {}
     for entry in _received(journal):
         if entry.call and entry.call.status == "ok" and not entry.error and len(latest) < 3:
             latest.setdefault(f"{entry.call.server}.{entry.call.tool}", entry)
     return "\n".join(_shape_line(name, entry) for name, entry in latest.items()) or None
 
 
-def _shape_line(name: str, entry: Entry) -> str:
+def _shape_line(name: str, entry: JournalEntry) -> str:
     if entry.paged:
         return f"paginate({name}) gave {shape(entry.items())}"
     return f"{name} returned {shape(entry.value)}"
 
 
 def _undefined(name: str, code: str, catalog: Catalog) -> str:
-    """How the script uses a name tells a misspelt tool from a variable of an earlier script."""
+    """A hint for a NameError, from how the script uses the name."""
     # The name comes first, so that the search is a plain scan for it.
     start = rf"{name}(?<![\w.]{name})"
     if name in _JSON_WORDS:
         return f"Did you mean {_JSON_WORDS[name]}?"
     is_module = re.search(rf"{start}\.(?:date|datetime|timedelta|timezone|UTC)\b", code)
-    if name in _HOMES and not is_module and re.search(rf"{start}[.(]", code):
-        return f"Add: from {_HOMES[name]} import {name}"
+    if name in _MODULE_OF and not is_module and re.search(rf"{start}[.(]", code):
+        return f"Add: from {_MODULE_OF[name]} import {name}"
     if name.endswith(("Error", "Exception")):
         return "A failed tool call raises ToolError."
     if name in sys.stdlib_module_names and re.search(rf"{start}\.\w", code):
@@ -80,7 +81,7 @@ def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
         return _undefined(name[1], journal.code, catalog)
     if _UNAWAITED.search(failure.message):
         return "Put await before asyncio.gather(...), a task, or a call to your async function."
-    if failure.exception in _MISREAD:
+    if failure.exception in _SHAPE_ERRORS:
         return _shapes(journal)
     if failure.exception in _NO_FILES:
         return "The sandbox has no files and no input. Use tools and `inputs`."
@@ -93,7 +94,7 @@ def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
 
 
 def _tool_error(failure: Failure, journal: Journal, line: int | None) -> Error:
-    # Only the broker's own record makes an error a denial, whatever the script raised.
+    # A script can raise ToolDenied itself, so only the journal makes an error a denial.
     for entry in _received(journal):
         if entry.error == failure.exception and entry.message[:200] in failure.message:
             message = entry.message
@@ -101,24 +102,24 @@ def _tool_error(failure: Failure, journal: Journal, line: int | None) -> Error:
                 message = f"{entry.call.server}.{entry.call.tool}: {message}"
             return Error(
                 "denied" if entry.error == "ToolDenied" else "tool",
-                clip(message, _MESSAGE),
+                clip(message, _MAX_MESSAGE),
                 line or entry.line,
-                hint=entry.hint and clip(entry.hint, _HINT),
+                hint=entry.hint and clip(entry.hint, _MAX_HINT),
             )
-    return Error("tool", clip(failure.message, _MESSAGE), line)
+    return Error("tool", clip(failure.message, _MAX_MESSAGE), line)
 
 
 def explain(failure: Failure, journal: Journal, catalog: Catalog, limits: Limits) -> Error:
-    """What a guest says of its failure is cut to size, and believed no further."""
+    """The sandbox's report is untrusted: its text is cut short, and its line is checked."""
     line = failure.line if failure.line and 0 < failure.line <= len(journal.code) + 1 else None
     if failure.kind == "limit":
         return over_limit(failure.limit or "memory", limits, line)
     if failure.exception in ("ToolError", "ToolDenied"):
         return _tool_error(failure, journal, line)
-    message = clip(failure.message, _MESSAGE)
+    message = clip(failure.message, _MAX_MESSAGE)
     planned = any(entry.planned is not None for entry in _received(journal))
-    if planned and failure.exception in _MISREAD and "str" in message:
+    if planned and failure.exception in _SHAPE_ERRORS and "str" in message:
         hint = "Apply the dry run, or change the script so that it does not read that result."
         return Error("unsupported", f"{NEEDS_RESULT} ({message})", line, hint=hint)
     advice = failure.hint or _hint(failure, journal, catalog)
-    return Error(failure.kind, message, line, hint=advice and clip(advice, _HINT))
+    return Error(failure.kind, message, line, hint=advice and clip(advice, _MAX_HINT))

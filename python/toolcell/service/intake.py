@@ -1,33 +1,77 @@
-"""Checks a request, and fills in what it left to the service."""
+"""Checks a request before its script runs, and fills in what it left to the service."""
 
 import random
+from collections.abc import Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from toolcell.catalog import BadSchema, Catalog
+from toolcell.catalog import BadSchema, Catalog, NoSuchTool
 from toolcell.catalog.schemas import compile_schema
 from toolcell.contract import (
     MAX_INPUTS,
     MAX_NESTING,
     MAX_SCRIPT,
+    Error,
+    Grant,
     Mode,
     Refused,
     Request,
+    ToolSpec,
     nests_deeper,
 )
+from toolcell.engines.base import ScriptNames
 from toolcell.limits import BadLimit, Limits, lower_limits, show_size
 from toolcell.policy import Policy
+from toolcell.runs.run import RunEnded
+from toolcell.script import Reference, Script, check_imports, prepare
+from toolcell.workers.protocol import Parsed
 
 # CPython's clock holds 64 bits of nanoseconds.
 _YEARS = range(1970, 2201)
-_CHECKED = {
-    field.name: field.type
-    for field in msgspec.structs.fields(Request)
-    if field.name in ("engine", "session", "seed")
+_FIELD_TYPES = {
+    **{field.name: field.type for field in msgspec.structs.fields(Request)},
+    # These are checked later, with better messages.
+    **dict.fromkeys(("inputs", "limits", "output_schema"), dict[Any, Any]),
+    "now": Any,
 }
+_BUILTINS = frozenset(
+    {"call_tool", "paginate", "search_tools", "describe_tool", "get_run", "ToolError", "ToolDenied"}
+)
+# Each miss costs a search for the nearest name, and one is enough to fail a script.
+_MAX_MISSES = 20
+
 _seeds = random.SystemRandom()
+# A skill is the operator's own file, so the service may parse it.
+_prepare_skill = lru_cache(maxsize=512)(prepare)
+
+
+def check_type(value: object, kind: Any, field: str) -> None:
+    """Values from the Python API have had none of the checks that JSON gets. Raises Refused."""
+    try:
+        msgspec.convert(value, kind)
+    except (TypeError, ValueError) as error:
+        raise Refused(400, str(error), field=field) from None
+
+
+def checked(request: object, grant: Grant, client_tools: Sequence[ToolSpec]) -> Request:
+    """The request, if its fields and the other arguments have their types. Raises Refused."""
+    request = Request(code=request) if isinstance(request, str) else request
+    if not isinstance(request, Request):
+        raise Refused(400, "must be a Request or a string", field="request")
+    for field, kind in _FIELD_TYPES.items():
+        if (value := getattr(request, field)) is not None:
+            check_type(value, kind, field)
+    check_type(grant.mode, Mode, "grant.mode")
+    check_type((grant.subject, grant.tenant), tuple[str | None, str | None], "grant")
+    if not isinstance(client_tools, Sequence) or not all(
+        isinstance(tool, ToolSpec) for tool in client_tools
+    ):
+        raise Refused(400, "must be a list of ToolSpec", field="client_tools")
+    return replace(request, inputs=request.inputs or {}, limits=request.limits or {})
 
 
 def _check_json(value: object, field: str, most: int) -> None:
@@ -63,22 +107,20 @@ def code_of(request: Request, catalog: Catalog) -> str:
 
 def limits_of(request: Request, policy: Policy) -> Limits:
     """Raises Refused."""
+    if not request.limits:
+        return policy.limits
+    check_type(request.limits, dict[str, Any], "limits")
     try:
-        return lower_limits(policy.limits, request.limits) if request.limits else policy.limits
+        return lower_limits(policy.limits, request.limits)
     except BadLimit as error:
         raise Refused(400, str(error), field=f"limits.{error.key[:40]}") from None
 
 
 def complete(request: Request, policy: Policy, mode: Mode) -> Request:
     """The request with its policy, engine, mode, seed and clock. Raises Refused."""
-    for field, kind in _CHECKED.items():  # A Request that was made in Python has had no checks.
-        try:
-            if (value := getattr(request, field)) is not None:
-                msgspec.convert(value, kind)
-        except ValueError as error:
-            raise Refused(400, str(error), field=field) from None
-    now = request.now or datetime.now(UTC)
-    if now.tzinfo is None or now.year not in _YEARS or now.timestamp() < 0:
+    now = datetime.now(UTC) if request.now is None else request.now
+    is_aware = isinstance(now, datetime) and now.tzinfo is not None
+    if not is_aware or now.year not in _YEARS or now.timestamp() < 0:
         raise Refused(400, "must have a time zone, and be from 1970 to 2200", field="now")
     if request.output_schema is not None:
         _check_json(request.output_schema, "output_schema", MAX_SCRIPT)
@@ -94,4 +136,64 @@ def complete(request: Request, policy: Policy, mode: Mode) -> Request:
         # 53 bits, so that a JavaScript client can send it back unchanged.
         seed=_seeds.getrandbits(53) if request.seed is None else request.seed,
         now=now,
+    )
+
+
+def _skills_in(parsed: Parsed, catalog: Catalog) -> dict[str, Script]:
+    found: dict[str, Script] = {}
+    unread = [parsed.words]
+    while unread:
+        for name in sorted((unread.pop() & catalog.skills.keys()) - found.keys()):
+            found[name] = _prepare_skill(catalog.skills[name].source)
+            unread.append(found[name].words)
+    return found
+
+
+def _refusal(reference: Reference, error: NoSuchTool, line: int | None) -> Error | None:
+    unknown_name = reference.via == "bare" and error.cause in ("denied", "missing")
+    if error.cause == "down" or (unknown_name and (error.cause == "missing" or not error.server)):
+        return None  # It fails where it is reached, as a ToolError or a NameError.
+    return Error("denied" if error.cause == "denied" else "tool", str(error), line, hint=error.hint)
+
+
+def find_names(parsed: Parsed, catalog: Catalog) -> ScriptNames:
+    """The tools and skills that a script mentions. Raises RunEnded for one that it may not use.
+
+    This only refuses early. The broker checks each call, however its name was computed.
+    """
+    if parsed.imports and (error := check_imports(parsed, catalog.policy.imports)):
+        raise RunEnded(error)
+    skills = _skills_in(parsed, catalog)
+    parts: list[Parsed | Script] = [parsed, *skills.values()]
+    tools: set[str] = set()
+    writes: set[str] = set()
+    misses = 0
+    for part in parts:
+        tools |= part.words & catalog.bare.keys()
+        for reference in part.references:
+            via, name = reference.via, reference.name
+            line = reference.line if part is parsed else None
+            if via == "bare" and name not in tools and (name in _BUILTINS or name in skills):
+                continue
+            if misses > _MAX_MISSES or (via, name) == ("mcp", "call_tool"):
+                continue
+            try:
+                tool = catalog.resolve(via, name)
+            except NoSuchTool as missed:
+                misses += 1
+                if error := _refusal(reference, missed, line):
+                    raise RunEnded(error) from None
+                if via == "bare" and missed.cause == "down":
+                    tools.add(name)
+                continue
+            if tool.rule.access == "write":
+                writes.add(name)
+                if catalog.read_only:
+                    message = f"{tool.server}.{tool.name} is a write, and the mode is read"
+                    raise RunEnded(Error("denied", message, line))
+    return ScriptNames(
+        tools=tuple(sorted(tools)),
+        servers=tuple(catalog.servers) if "mcp" in parsed.words or skills else (),
+        writes=frozenset(writes),
+        skills={name: catalog.skills[name].source for name in skills},
     )

@@ -1,16 +1,26 @@
-"""Reads records on behalf of a grant."""
+"""Finds, lists, waits for and cancels runs, on behalf of a grant."""
 
+import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
-from toolcell.broker import Journal
-from toolcell.contract import Grant, Refused
+import msgspec
+
+from toolcell.contract import MAX_WAIT, Error, Grant, Refused, Result
 from toolcell.policy import Policy
 from toolcell.record import Filter, Listing, Record
-from toolcell.service import access
-from toolcell.service.redaction import for_reader
+from toolcell.runs import access
+from toolcell.runs.journal import Journal
+from toolcell.runs.policies import Policies
+from toolcell.service.intake import check_type
+from toolcell.service.runner import Runner
 from toolcell.store import ANY, Conflict, Store, StoreError
+
+_CANCEL_WAIT = 5.0
+_FIRST_POLL, _SLOWEST_POLL = 0.025, 0.25
+_Wait = Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT)]
 
 
 @contextlib.contextmanager
@@ -31,6 +41,12 @@ def unpack(state: bytes) -> Journal:
         raise Refused(409, f"the run's journal cannot be read: {error}") from None
 
 
+async def load_journal(store: Store, id: str) -> Journal | None:
+    with refusing():
+        state = await store.state(id)
+    return unpack(state) if state else None
+
+
 def why_not_apply(plan: Record, policy: Policy) -> str | None:
     if plan.request.mode != "dry_run" or plan.ended_at is None:
         return "the run is not a finished dry run"
@@ -41,45 +57,90 @@ def why_not_apply(plan: Record, policy: Policy) -> str | None:
     return None
 
 
+def _not_found() -> Refused:
+    return Refused(404, "there is no such run")
+
+
 class Records:
-    """Methods raise Refused. A record out of reach looks like one that does not exist."""
+    """Methods raise Refused. A run that the grant may not see looks like one that is not there."""
 
-    def __init__(self, store: Store, policies: Mapping[str, Policy]) -> None:
-        self._store = store
-        self._policies = policies
+    def __init__(self, store: Store, policies: Policies, runner: Runner) -> None:
+        self._store, self._policies, self._runner = store, policies, runner
 
-    async def in_reach(self, id: str, grant: Grant) -> Record:
-        """Unfiltered, so not to be shown."""
-        with refusing():
-            record = await self._store.get(id, tenant=grant.tenant)
-        if record is None or not access.in_reach(record, grant):
-            raise Refused(404, "there is no such run")
+    async def find(self, id: str, grant: Grant) -> Record:
+        """A run of the grant's tenant and policy. Nothing is hidden yet, so do not show it."""
+        check_type(id, str, "id")
+        record: Record | None
+        if (run := self._runner.by_id.get(id)) and run.lease is None:
+            record = run.to_record()
+        else:
+            with refusing():
+                record = await self._store.get(id, tenant=grant.tenant)
+        if record is None or not access.same_tenant_and_policy(record, grant):
+            raise _not_found()
         return record
 
-    async def own(self, id: str, grant: Grant) -> Record | None:
-        """For `get_run`. Raises StoreError."""
-        record = await self._store.get(id, tenant=grant.tenant)
-        return record if record and access.owns(record, grant) else None
+    async def find_own(self, id: str, grant: Grant) -> Record:
+        access.require(grant, "execute")
+        if not access.owns(record := await self.find(id, grant), grant):
+            raise _not_found()
+        return record
 
-    async def journal(self, id: str) -> Journal | None:
-        with refusing():
-            state = await self._store.state(id)
-        return unpack(state) if state else None
+    async def _wait(self, record: Record, grant: Grant, seconds: float) -> Record:
+        """The record once its run is no longer running, or as it is after that long."""
+        loop, poll = asyncio.get_running_loop(), _FIRST_POLL
+        deadline = loop.time() + seconds
+        while record.result.status == "running" and (left := deadline - loop.time()) > 0:
+            if run := self._runner.by_id.get(record.id):
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(run.ended.wait(), left)
+            elif self._runner.draining:
+                break
+            else:
+                await asyncio.sleep(min(poll := min(2 * poll, _SLOWEST_POLL), left))
+            record = await self.find(record.id, grant)
+        return record
 
-    async def get(self, id: str, grant: Grant) -> Record:
-        record = await self.in_reach(id, grant)
+    async def get(self, id: str, grant: Grant, wait: float) -> Record:
+        check_type(wait, _Wait, "wait")
+        record = await self.find(id, grant)
         if not access.may_see(record, grant):
-            raise Refused(404, "there is no such run")
-        policy = self._policies.get(record.request.policy or "")
-        record.result = for_reader(record.result, grant, own=access.owns(record, grant))
-        to_apply = policy is not None and why_not_apply(record, policy) is None
-        if to_apply and "approve" in grant.scopes and (journal := await self.journal(id)):
+            raise _not_found()
+        record = await self._wait(record, grant, wait)
+        record.result = access.for_reader(record.result, grant, own=access.owns(record, grant))
+        runtime = self._policies.current.get(record.request.policy or "")
+        to_apply = runtime is not None and why_not_apply(record, runtime.policy) is None
+        if (
+            to_apply
+            and "approve" in grant.scopes
+            and (journal := await load_journal(self._store, id))
+        ):
             exact = {e.call.call_id: e.planned for e in journal.entries if e.call and e.planned}
             for call in record.result.calls:
                 call.arguments = exact.get(call.call_id, call.arguments)
         return record
 
+    async def cancel(self, id: str, grant: Grant) -> Result:
+        find = self.find if "approve" in grant.scopes else self.find_own
+        record = await find(id, grant)
+        visible = access.may_see(record, grant)
+        if (run := self._runner.by_id.get(id)) and run.lease is None:
+            run.cancel()
+        else:
+            with refusing():
+                record = await self._store.cancel(id)
+        record = await self._wait(record, grant, _CANCEL_WAIT)
+        result = record.result
+        if not visible:
+            error = result.error and Error(result.error.kind, "The run has ended.")
+            result = Result(id=result.id, status=result.status, error=error, usage=result.usage)
+        return access.for_response(result, record, grant)
+
     async def list(self, wanted: Filter, grant: Grant) -> Listing:
+        if not isinstance(wanted, Filter):
+            raise Refused(400, "must be a Filter", field="filter")
+        for field in msgspec.structs.fields(Filter):
+            check_type(getattr(wanted, field.name), field.type, field.name)
         wanted, own = access.narrow_filter(wanted, grant)
         with refusing():
             return await self._store.list(

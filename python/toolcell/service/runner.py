@@ -1,169 +1,223 @@
-"""Takes a run from admission to its record."""
+"""Takes a run from admission, through one attempt in a worker, to its stored record."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
 
 import structlog
-from msgspec import Struct
 from msgspec.structs import replace
 
-from toolcell import logs, tracing
-from toolcell.broker import Errand, Journal, Tenure
+from toolcell import tracing
+from toolcell.broker import RunHost
 from toolcell.contract import Error, Refused, Result
-from toolcell.engines.base import Engine
+from toolcell.engines.base import EngineUnavailable, Outcome, ScriptNames
 from toolcell.policy import Policy
-from toolcell.record import Record
-from toolcell.service.admission import Admission
-from toolcell.service.attempt import Attempt
-from toolcell.service.recording import keep, recorded
-from toolcell.service.records import Records
-from toolcell.service.sandboxes import Sandboxes
-from toolcell.service.toolbox import Toolbox
-from toolcell.store import Lease, Store
+from toolcell.record import Approval, warn_of_writes
+from toolcell.runs.access import for_response
+from toolcell.runs.journal import Journal
+from toolcell.runs.policies import Policies
+from toolcell.runs.run import CANCELLED, Run, RunEnded, lease_lost
+from toolcell.service.intake import find_names
+from toolcell.service.memory import MemoryGuard
+from toolcell.service.results import make_result
+from toolcell.service.settings import Settings
+from toolcell.store import Conflict, LeaseLost, StoreError
+from toolcell.workers.pool import RemoteRun, Workers
+from toolcell.workers.protocol import Parsed
+
+# A run that lasts this long is stored, so that any replica can show it and cancel it.
+_STORE_AFTER = 1.0
+# With more bytes of results than this, the work on them is done on a thread.
+_SMALL_RESULTS = 100_000
+_SHUT_DOWN = Error("interrupted", "The service shut down during the run.")
 
 _log = structlog.get_logger("toolcell")
 
-
-class Launch(Struct, kw_only=True):
-    """A run that is ready to go. `record.result` is not read."""
-
-    record: Record
-    journal: Journal
-    toolbox: Toolbox
-    first: bool = True
-    offline: bool = False
-    lease: Lease | None = None
-    answers: Mapping[str, str] = {}
-
-
-Claim = Callable[[Launch], Awaitable[Result | None]]
-"""Takes the run in the store. A result in return is the answer, and nothing runs."""
-
-
-class _Caller:
-    attempt: Attempt | None = None
-    gone: Error | None = None
-
-    def __init__(self) -> None:
-        self.answer: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
-
-    def tell(self, outcome: Result | Exception) -> None:
-        if self.answer.done():
-            if not isinstance(outcome, Result | Refused):
-                _log.error("run_failed", exc_info=outcome)
-        elif isinstance(outcome, Exception):
-            self.answer.set_exception(outcome)
-        else:
-            self.answer.set_result(outcome)
+Claim = Callable[[Run], Awaitable[None]]
+"""Takes the run in the store, before its script starts. It may finish the run, or raise Refused."""
 
 
 class Runner:
-    """Each run has a task of its own, so that a caller who hangs up cannot cut its record short."""
+    """Each run has its own task, so a caller who hangs up cannot cut its record short."""
 
-    def __init__(
-        self, store: Store, records: Records, sandboxes: Sandboxes, admission: Admission
-    ) -> None:
-        self._store, self._records = store, records
-        self._sandboxes, self._admission = sandboxes, admission
+    def __init__(self, settings: Settings, policies: Policies, workers: Workers) -> None:
+        self.draining = False
         self.observers: set[Callable[[Policy, Result], None]] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.tasks: dict[Run, asyncio.Task[None]] = {}
+        self.by_id: dict[str, Run] = {}
+        """The runs that this process holds."""
+        self.memory = MemoryGuard(settings.max_memory, workers.pids, self._memory_of_runs)
+        self._settings, self._policies, self._workers = settings, policies, workers
+        self._by_tenant: Counter[str | None] = Counter()
+        self._hosts: dict[Run, RunHost] = {}
+        self._remote: dict[Run, RemoteRun] = {}
+        self._watching: asyncio.Task[None] | None = None
 
-    async def run(
-        self, launch: Launch, claim: Claim | None = None, *, on_hang_up: Error | None
-    ) -> Result:
-        """With no `on_hang_up`, the run goes on without its caller. Raises Refused."""
-        if self._store.full:
+    def start(self, run: Run, claim: Claim | None = None) -> Run:
+        """Raises Refused at once if there is no room: a queue would only hide the overload."""
+        tenant, most = run.record.grant.tenant, self._settings.max_runs
+        share = self._settings.max_runs_per_tenant or (most if tenant is None else (most + 1) // 2)
+        if run.store.full:
             raise Refused(503, "the store is unavailable, and runs are piling up", retry_after=5)
-        tenant, caller = launch.record.grant.tenant, _Caller()
-        self._admission.enter(tenant)
-        task = asyncio.create_task(self._run(launch, claim, caller))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        try:
-            return await caller.answer
-        except asyncio.CancelledError:
-            caller.gone = on_hang_up
-            if caller.attempt and on_hang_up:
-                caller.attempt.stop(on_hang_up)
-            raise
+        if self.draining:
+            raise Refused(503, "the service is shutting down", retry_after=1)
+        if self.memory.is_short:
+            raise Refused(503, "the service is short of memory", retry_after=1)
+        if len(self.tasks) >= most:
+            raise Refused(503, f"the service has {most} runs in progress", retry_after=1)
+        if self._by_tenant[tenant] >= share:
+            raise Refused(429, f"this tenant has {share} runs in progress", retry_after=1)
+        self._by_tenant[tenant] += 1
+        run.runtime.runs += 1
+        if run.is_new:
+            self.by_id[run.id] = run
+        self.tasks[run] = asyncio.create_task(self._run(run, claim))
+        if self._watching is None or self._watching.done():
+            self._watching = asyncio.create_task(self.memory.watch(self.tasks))
+        return run
 
-    async def _run(self, launch: Launch, claim: Claim | None, caller: _Caller) -> None:
-        structlog.contextvars.bind_contextvars(run=launch.record.id)
+    async def drain(self, timeout: float) -> None:
+        """Admit nothing more, give the runs that long to end, and then stop them."""
+        self.draining = True
+        while self.tasks:
+            await asyncio.wait(self.tasks.values(), timeout=timeout)
+            for run in self.tasks:
+                run.stop(_SHUT_DOWN)
+            for host in self._hosts.values():
+                host.cancel_writes_after()
+            timeout = 0.05
+        if self._watching is not None:
+            self._watching.cancel()
+
+    def _memory_of_runs(self) -> dict[Run, int]:
+        sizes = {run: run.journal.usage.bytes_read for run in self._hosts}
+        for run, remote in self._remote.items():
+            sizes[run] += remote.resident()
+        return sizes
+
+    async def _run(self, run: Run, claim: Claim | None) -> None:
+        id, tenant, engine = run.id, run.record.grant.tenant, run.journal.usage.engine
+        structlog.contextvars.bind_contextvars(run=id)
         try:
-            engine, launch.record.sandbox = await self._sandboxes.get(launch.journal.usage.engine)
-            if claim and (answer := await claim(launch)):
-                return caller.tell(answer)
-            with tracing.span("replay" if launch.offline else "run") as span:
-                result = await self._attempt(launch, engine, caller)
-                if span.is_recording():
-                    named = {f"toolcell.{key}": v for key, v in _facts(launch, result).items()}
-                    tracing.describe(span, named, result.error.kind if result.error else None)
-            caller.tell(result)
-            if not launch.offline and (self.observers or not logs.is_quiet()):
-                # After the caller has been woken, which need not wait for it.
-                asyncio.get_running_loop().call_soon(self._report, launch, result)
+            run.record.sandbox = await self._workers.start(engine)
+            if claim:
+                await claim(run)
+            if not run.ended.is_set():
+                await self._run_and_store(run)
         except Exception as error:
-            caller.tell(error)
+            if not isinstance(error, Refused):
+                _log.exception("run_failed")
+            run.finish(error)
         finally:
-            caller.answer.cancel()
-            self._admission.leave(launch.record.grant.tenant)
+            if not run.ended.is_set():  # The event loop is closing.
+                run.finish(Refused(503, "the service is shutting down", retry_after=1))
+            if self.by_id.get(id) is run:
+                del self.by_id[id]
+            del self.tasks[run]
+            self._by_tenant[tenant] -= 1
+            if not self._by_tenant[tenant]:
+                del self._by_tenant[tenant]
+            run.runtime.runs -= 1
+            self._policies.close_unused()
+            # The caller can keep the Run for long, and has no use for these.
+            for entry in run.journal.entries:
+                entry.value = b""
 
-    async def _attempt(self, launch: Launch, engine: Engine, caller: _Caller) -> Result:
-        record, journal = launch.record, launch.journal
-        errand = self._errand(launch)
-        attempt = caller.attempt = Attempt(errand, journal, engine, first=launch.first)
-        if launch.lease:
-            errand.tenure.hold(launch.lease)
-        if caller.gone:
-            attempt.stop(caller.gone)
-        self._admission.attempts.add(attempt)
+    async def _run_and_store(self, run: Run) -> None:
+        if not run.is_replay:
+            self.by_id[run.id] = run
+        with tracing.span("replay" if run.is_replay else "run") as span:
+            result = await self._attempt(run)
+            if not run.is_replay:
+                await _store(run, result)
+            if span.is_recording():
+                named = {f"toolcell.{key}": value for key, value in _facts(run, result).items()}
+                tracing.describe(span, named, result.error.kind if result.error else None)
+        run.finish(for_response(result, run.record, run.caller))
+        if not run.is_replay:
+            # After the caller has been woken, which need not wait for it.
+            asyncio.get_running_loop().call_soon(self._report, run, result)
+
+    def _report(self, run: Run, result: Result) -> None:
+        _log.info("run", **_facts(run, result))
+        for observer in [*self.observers]:
+            observer(run.policy, result)
+
+    async def _attempt(self, run: Run) -> Result:
+        began, loop, usage = time.perf_counter(), asyncio.get_running_loop(), run.journal.usage
+        host = self._hosts[run] = RunHost(run)
+        run.on_stop = host.stop
+        if run.stop_reason:
+            host.stop(run.stop_reason)
+        timer = None if run.is_replay else loop.call_later(_STORE_AFTER, run.take_lease_soon)
         try:
-            result = await attempt.run()
+            outcome = Outcome() if host.stopped else await self._until_stopped(run, host)
+            if timer:
+                timer.cancel()
+            await host.close()
         finally:
-            self._admission.attempts.discard(attempt)
-        if not launch.offline:
-            await keep(record, result, journal, errand)
-        # A cancelled task's traceback can keep the journal until the next collection.
-        for entry in journal.entries:
-            entry.value = b""
+            run.on_stop = None
+            del self._hosts[run]
+            self._remote.pop(run, None)
+        if outcome.failure and usage.bytes_read > _SMALL_RESULTS:
+            result = await asyncio.to_thread(make_result, outcome, host, run)
+        else:
+            result = make_result(outcome, host, run)
+        run.journal.ending = host.ending
+        usage.wall_ms = round(usage.wall_ms + (time.perf_counter() - began) * 1000, 3)
         return result
 
-    def _report(self, launch: Launch, result: Result) -> None:
-        _log.info("run", **_facts(launch, result))
-        for observer in [*self.observers]:
-            observer(launch.toolbox.policy, result)
+    async def _until_stopped(self, run: Run, host: RunHost) -> Outcome:
+        """Run the script until it ends, or until the host stops or pauses it."""
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as interruption:
+                    host.interrupt = lambda: interruption.reschedule(0)
+                    try:
+                        return await self._execute(run, host)
+                    finally:
+                        host.interrupt = None
+        except RunEnded as ended:
+            host.stop(ended.error)
+        except EngineUnavailable as error:
+            host.stop(Error("internal", f"The sandbox could not start: {error}."))
+        except asyncio.CancelledError:
+            host.stop(_SHUT_DOWN)
+        except Exception:
+            _log.exception("run_failed")
+            host.stop(Error("internal", "The host failed during the run."))
+        return Outcome()
 
-    def _errand(self, launch: Launch) -> Errand:
-        record, journal, toolbox = launch.record, launch.journal, launch.toolbox
-        return Errand(
-            run_id=record.id,
-            origin=record.applies or record.id,
-            policy=toolbox.policy,
-            grant=record.grant,
-            limits=record.limits,
-            catalog=toolbox.view(
-                read_only=journal.request.mode == "read", client_tools=journal.client_tools
-            ),
-            upstreams=toolbox.upstreams,
-            tenure=Tenure(self._store, lambda: running(launch)),
-            find_run=self._records.own,
-            approvals={approval.call_id: approval for approval in record.approvals},
-            answers=launch.answers,
-            offline=launch.offline,
-        )
+    async def _execute(self, run: Run, host: RunHost) -> Outcome:
+        journal = run.journal
+        if journal.names is None and not run.is_new:
+            raise RunEnded(journal.ending or Error("internal", "The run never started."))
+
+        def names(parsed: Parsed) -> ScriptNames:
+            journal.names = journal.names or find_names(parsed, run.catalog())
+            return journal.names
+
+        worker = await self._workers.pick(journal.usage.engine)
+        remote = self._remote[run] = worker.begin(run, host)
+        outcome = await remote.serve(names)
+        if outcome.failure is None and not host.output.truncated:
+            await host.finish_calls()
+        return outcome
 
 
-def _facts(launch: Launch, result: Result) -> dict[str, str | float | None]:
+def _facts(run: Run, result: Result) -> dict[str, str | float | None]:
     """What the log and the trace say of a run: nothing that a script or a tool wrote."""
-    usage, error, grant = result.usage, result.error, launch.record.grant
+    usage, error, grant = result.usage, result.error, run.record.grant
     return {
         "run": result.id,
         "status": result.status,
         "error": error.kind if error else None,
         "limit": error.limit if error else None,
-        "policy": launch.toolbox.policy.name,
+        "policy": run.policy.name,
         "engine": usage.engine,
-        "mode": launch.journal.request.mode,
+        "mode": run.journal.request.mode,
         "subject": grant.subject,
         "tenant": grant.tenant,
         "wall_ms": usage.wall_ms,
@@ -175,8 +229,58 @@ def _facts(launch: Launch, result: Result) -> dict[str, str | float | None]:
     }
 
 
-def running(launch: Launch) -> Record:
-    """The record of a run that is in progress."""
-    journal = launch.journal
-    result = Result(id=launch.record.id, status="running", usage=replace(journal.usage))
-    return recorded(launch.record, result, journal, launch.toolbox.policy)
+async def _pack(journal: Journal) -> bytes:
+    if journal.usage.bytes_read < _SMALL_RESULTS:
+        return journal.pack()
+    return await asyncio.to_thread(journal.pack)
+
+
+async def _store_paused(run: Run, result: Result) -> Error | None:
+    """Gives the error that the run ends with, if it cannot wait."""
+    approvals = [
+        Approval(call_id=call.call_id, digest=entry.digest, expires_at=call.expires_at)
+        for entry in run.journal.entries
+        if (call := entry.pending) and call.reason == "approval"
+    ]
+    try:
+        lease, state = await run.require_lease(), await _pack(run.journal)
+        if run.stop_reason and run.stop_reason.kind == "cancelled":
+            return run.stop_reason
+        expires_at = min(call.expires_at for call in result.pending)
+        await run.store.pause(lease, run.to_record(result), state, approvals, expires_at)
+    except Conflict:
+        return CANCELLED
+    except LeaseLost as error:
+        return lease_lost(error.reason)
+    except StoreError:
+        return Error("internal", "The store is unavailable, so the run cannot wait.")
+    return None
+
+
+async def _store(run: Run, result: Result) -> None:
+    """If the store cannot take `result` as it is, this turns it into an error."""
+    journal = run.journal
+    if result.status == "paused":
+        if (error := await _store_paused(run, result)) is None:
+            return
+        result.status, result.error, result.pending = "error", error, []
+        for entry in journal.entries:
+            if entry.call and entry.pending:
+                entry.state, entry.pending, entry.call.status = "cancelled", None, "cancelled"
+        journal.ending = error
+        warn_of_writes(result)
+
+    state, replayable = None, run.policy.record == "full"
+    if replayable:
+        state = await _pack(journal)
+    elif planned := [entry for entry in journal.entries if entry.planned is not None]:
+        state = replace(journal, entries=planned, unread=[]).pack()
+    lease = await run.lease_if_any()
+    record = replace(run.to_record(result), replayable=replayable)
+    if lease is None:
+        return run.store.add(record, state)
+    try:
+        await run.store.finish(lease, record, state)
+    except LeaseLost:
+        result.status, result.error = "error", lease_lost("lost")
+        warn_of_writes(result)

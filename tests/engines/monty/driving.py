@@ -24,9 +24,14 @@ class TableHost:
         self.most_in_flight = 0
         self.printed = asyncio.Event()
         self.blocked = asyncio.Event()
+        self._released = asyncio.Event()
         self._room = room
         self._newest_first = newest_first
         self._answers = []
+
+    def release(self):
+        """Answer the `hang` that the script is waiting for."""
+        self._released.set()
 
     def write(self, stream, text):
         self.stdout += text
@@ -49,7 +54,8 @@ class TableHost:
                 return answer
         if until_ns is None:
             self.blocked.set()
-            await asyncio.Future()
+            await self._released.wait()
+            return Delivery(only)
         self.now_ns = max(self.now_ns, until_ns)
         return None
 

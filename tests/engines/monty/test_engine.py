@@ -1,18 +1,21 @@
 """The workers: their limits, their deaths and their number."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
+from msgspec.structs import replace
 
 from tests.engines.monty.driving import TableHost, job_of
+from tests.processes import has_ended
 from tests.waiting import until
 from toolcell.engines.base import EngineUnavailable
 from toolcell.engines.monty import FUEL_PER_SECOND, MontyEngine
-from toolcell.engines.monty.engine import _is_ours
 from toolcell.limits import MIB
 
 ROOT = Path(__file__).parents[3]
@@ -31,9 +34,9 @@ async def cleared(engine):
 
 
 async def gone(pid):
-    async with asyncio.timeout(10):
-        while _is_ours(pid):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        await until(lambda: has_ended(process))
 
 
 @pytest.mark.parametrize(
@@ -79,12 +82,13 @@ async def test_cancelling_kills_the_worker_and_fills_the_meter(alone):
     task = asyncio.create_task(alone.run(job_of("while True: print(end='x')", fuel=2**62), host))
     await asyncio.wait_for(host.printed.wait(), 10)
     (pid,) = alone.pids()
-    assert host.meter.resident() > 0
+    assert host.meter.location.process == pid
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
     await gone(pid)
-    assert (host.meter.fuel > 0, alone.pids()) == (True, [])
+    await until(lambda: not alone.pids())
+    assert host.meter.fuel > 0
 
 
 async def test_a_killed_worker_fails_its_own_run_alone(alone):
@@ -93,7 +97,7 @@ async def test_a_killed_worker_fails_its_own_run_alone(alone):
     await asyncio.wait_for(host.printed.wait(), 10)
     os.kill(*alone.pids(), signal.SIGKILL)
     failure = (await task).failure
-    assert (failure.kind, "worker" in failure.message) == ("internal", True)
+    assert (failure.kind, "died" in failure.message) == ("interrupted", True)
     for _ in range(5):
         assert (await alone.run(job_of("1"), TableHost())).result == "1"
         await cleared(alone)
@@ -132,6 +136,29 @@ async def test_a_reused_worker_keeps_nothing(alone):
         "False\n",
         "NameError",
     )
+
+
+async def process_for(engine, tenant):
+    host = TableHost()
+    task = asyncio.create_task(engine.run(replace(job_of("hang()"), tenant=tenant), host))
+    await asyncio.wait_for(host.blocked.wait(), 10)
+    pid = host.meter.location.process
+    host.release()
+    assert (await task).failure is None
+    await cleared(engine)
+    return pid
+
+
+async def test_a_process_is_reused_within_a_tenant_and_never_across(alone):
+    pids = [await process_for(alone, tenant) for tenant in ("a", "b", "", "a", "b", "")]
+    assert pids[:3] == pids[3:]
+    assert len(set(pids)) == 3
+
+
+async def test_many_tenants_leave_few_processes(alone):
+    pids = [await process_for(alone, f"tenant {number}") for number in range(24)]
+    assert (len(set(pids)), len(alone.pids())) == (24, 16)
+    await gone(pids[0])
 
 
 async def test_a_missing_worker_program_is_named(alone, monkeypatch, tmp_path):

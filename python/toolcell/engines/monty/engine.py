@@ -1,16 +1,17 @@
-"""The pool of Monty workers, and one run from its checkout to its outcome."""
+"""Monty's processes, in a pool for each tenant, and one run from its checkout to its outcome."""
 
 import asyncio
 import atexit
 import contextlib
 import hashlib
 import os
+import shutil
 import signal
 import sys
 import time
-from functools import partial
+from functools import cached_property
+from pathlib import Path
 
-import psutil
 import pydantic_monty
 from pydantic_monty import (
     AsyncMonty,
@@ -20,8 +21,9 @@ from pydantic_monty import (
     MontyRuntimeError,
     MontySyntaxError,
 )
+from pydantic_monty._binary import find_monty_binary
 
-from toolcell.engines.base import EngineUnavailable, Failure, Host, Job, Outcome
+from toolcell.engines.base import EngineUnavailable, Failure, Host, Job, Location, Outcome
 from toolcell.engines.monty import failures
 from toolcell.engines.monty.draft import Unsupported
 from toolcell.engines.monty.fuel import FUEL_PER_SECOND, HAS_CPU_CLOCK, cpu_seconds
@@ -34,17 +36,20 @@ from toolcell.script import TooComplex
 _INLINE = 2048
 """Characters of source that are read on the event loop. More go to a thread."""
 _MAX_IDLE = 16
+"""Idle processes in all, beyond the one that each pool may keep."""
+_MAX_POOLS = 16
+"""Beyond this, pools with no run are closed, the least recently used first."""
 _DAY = 86_400
 _GRACE = 0.25
 """Seconds that one long operation may overrun the fuel before its worker is killed."""
 _QUIET = 0.05
 
 
-class _DeadOnArrival(Exception):
-    """The worker died while it was idle. The run has done nothing yet, so it takes another."""
+class _DiedWhileIdle(Exception):
+    """The run has done nothing yet, so it takes another process."""
 
 
-class _Exit:
+class _ExitDelay:
     """A thread of Monty's that wakes while Python finalises aborts the process."""
 
     busy_at = float("-inf")
@@ -54,69 +59,91 @@ class _Exit:
         time.sleep(max(0, cls.busy_at + _QUIET - time.monotonic()))
 
 
-atexit.register(_Exit.wait)
+atexit.register(_ExitDelay.wait)
+
+
+class _TenantPool:
+    """A process is cleared between runs. If that failed, it would still hold one tenant's data."""
+
+    def __init__(self, monty: AsyncMonty) -> None:
+        self.monty = monty
+        self.runs = 0
+        self.idle: set[int] = set()
 
 
 class MontyEngine:
-    """Each run gets a new interpreter, in a worker process that it holds until it ends."""
+    """Each run gets a new interpreter, in a Monty process that it holds until it ends."""
 
     def __init__(self) -> None:
-        self._pool: AsyncMonty | None = None
-        self._sandbox: Sandbox | None = None
-        self._starting = asyncio.Lock()
+        self._pools: dict[str, _TenantPool] = {}
+        self._opening = asyncio.Lock()
         self._busy: set[int] = set()
-        self._idle: set[int] = set()
         self._clearing: set[asyncio.Future[None]] = set()
-        # The busy workers that still have their priority, and the CPU time at which they lose it.
+        # The busy processes that still have their priority, and the CPU time at which they lose it.
         self._demote_at: dict[int, float] = {}
-        self._upkeep: asyncio.TimerHandle | None = None
+        self._demotion: asyncio.TimerHandle | None = None
+
+    @cached_property
+    def binary(self) -> Path:
+        """Raises EngineUnavailable."""
+        try:
+            name = find_monty_binary()
+        except FileNotFoundError as error:
+            raise _unavailable(error) from None
+        return Path(shutil.which(name) or name).absolute()
 
     async def start(self) -> Sandbox:
-        await self._started()
-        if self._sandbox is None:
-            version = pydantic_monty.__version__
-            digest = hashlib.sha256(repr((version, shims())).encode()).hexdigest()
-            self._sandbox = Sandbox("monty", version, digest[:16])
-        return self._sandbox
+        await self._pool_of("")
+        version = pydantic_monty.__version__
+        digest = hashlib.sha256(repr((version, shims())).encode()).hexdigest()
+        return Sandbox("monty", version, digest[:16])
 
-    async def _started(self) -> AsyncMonty:
-        if self._pool is not None:
-            return self._pool
-        async with self._starting:
-            if self._pool is None:
-                try:
-                    self._pool = await AsyncMonty(
-                        # A run keeps its worker while it waits, so only the service may queue runs.
-                        max_processes=1_000_000,
-                        execution_clock="cpu" if HAS_CPU_CLOCK else "wall",
-                        request_timeout=2 * _DAY,
-                        feed_duration_limit_grace=_GRACE,
-                    ).__aenter__()
-                except (MontyError, OSError, RuntimeError) as error:
-                    raise EngineUnavailable(
-                        f"Monty's worker did not start: {error}. Reinstall pydantic-monty."
-                    ) from error
-                finally:
-                    _Exit.busy_at = time.monotonic()
-            return self._pool
+    async def _pool_of(self, tenant: str) -> _TenantPool:
+        if tenant not in self._pools:
+            async with self._opening:
+                if tenant not in self._pools:
+                    await self._close_pools(keep=_MAX_POOLS - 1)
+                    self._pools[tenant] = _TenantPool(await self._open_pool())
+        self._pools[tenant] = self._pools.pop(tenant)  # Now the most recently used.
+        return self._pools[tenant]
 
-    def pids(self) -> list[int]:
-        """The live workers that have served a run, busy or idle."""
-        self._forget_dead()
-        return [*self._busy, *self._idle]
+    async def _open_pool(self) -> AsyncMonty:
+        try:
+            return await AsyncMonty(
+                binary_path=self.binary,
+                # A run keeps its process while it waits, so only the service may queue runs.
+                max_processes=1_000_000,
+                execution_clock="cpu" if HAS_CPU_CLOCK else "wall",
+                request_timeout=2 * _DAY,
+                feed_duration_limit_grace=_GRACE,
+            ).__aenter__()
+        except (MontyError, OSError, RuntimeError) as error:
+            raise _unavailable(error) from error
+        finally:
+            _ExitDelay.busy_at = time.monotonic()
 
-    def _forget_dead(self) -> None:
-        self._idle = {pid for pid in self._idle if _is_ours(pid)}
-
-    async def close(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            self._idle.clear()
+    async def _close_pools(self, *, keep: int) -> None:
+        """With `keep=0`, also those that have runs."""
+        unused = [tenant for tenant, pool in self._pools.items() if not (keep and pool.runs)]
+        closing = [self._pools.pop(tenant) for tenant in unused[: max(len(self._pools) - keep, 0)]]
+        for pool in closing:
             try:
                 await asyncio.gather(*self._clearing, return_exceptions=True)
-                await pool.__aexit__(None, None, None)
+                await pool.monty.__aexit__(None, None, None)
             finally:
-                _Exit.busy_at = time.monotonic()
+                _ExitDelay.busy_at = time.monotonic()
+
+    def pids(self) -> list[int]:
+        """The live processes that have served a run, busy or idle."""
+        return [*self._busy, *self._idle()]
+
+    def _idle(self) -> list[int]:
+        for pool in self._pools.values():
+            pool.idle = set(filter(_exists, pool.idle))
+        return [pid for pool in self._pools.values() for pid in pool.idle]
+
+    async def close(self) -> None:
+        await self._close_pools(keep=0)
 
     async def run(self, job: Job, host: Host) -> Outcome:
         host.meter.estimated = True
@@ -127,13 +154,18 @@ class MontyEngine:
             return Outcome(failure=failures.unsupported(error.feature, error.line, error.hint))
         except (TooComplex, UnicodeEncodeError) as error:
             return Outcome(failure=Failure(kind="syntax", message=f"SyntaxError: {error}"))
-        for _ in range(_MAX_IDLE):
-            with contextlib.suppress(_DeadOnArrival):
-                return await self._attempt(job, program, host)
-        return Outcome(failure=_broken("no worker stayed alive"))
+        pool = await self._pool_of(job.tenant)
+        pool.runs += 1
+        try:
+            for _ in range(_MAX_IDLE + 1):
+                with contextlib.suppress(_DiedWhileIdle):
+                    return await self._attempt(pool, job, program, host)
+        finally:
+            pool.runs -= 1
+        return Outcome(failure=_broken("none stayed alive"))
 
-    async def _attempt(self, job: Job, program: Program, host: Host) -> Outcome:
-        checkout = (await self._started()).checkout(
+    async def _attempt(self, pool: _TenantPool, job: Job, program: Program, host: Host) -> Outcome:
+        checkout = pool.monty.checkout(
             limits={
                 "max_memory": job.limits.memory,
                 "max_feed_duration_secs": _budget(job),
@@ -151,7 +183,7 @@ class MontyEngine:
             worker = await checkout.__aenter__()
             outcome = None
             try:
-                outcome = await self._run_on(worker, job, program, host)
+                outcome = await self._run_on(pool, worker, job, program, host)
             finally:
                 if outcome is not None and outcome.failure is None:
                     self._hand_back(worker)
@@ -161,7 +193,7 @@ class MontyEngine:
         except (MontyError, OSError, RuntimeError) as error:
             return Outcome(failure=_broken(error))
         finally:
-            _Exit.busy_at = time.monotonic()
+            _ExitDelay.busy_at = time.monotonic()
 
     def _hand_back(self, worker: AsyncMontySession) -> None:
         """The answer need not wait while the pool clears a worker whose script has ended."""
@@ -171,24 +203,24 @@ class MontyEngine:
 
     def _cleared(self, clearing: asyncio.Future[None]) -> None:
         self._clearing.discard(clearing)
-        _Exit.busy_at = time.monotonic()
+        _ExitDelay.busy_at = time.monotonic()
         if not clearing.cancelled():
             clearing.exception()  # The pool drops a worker that it could not clear.
 
     async def _run_on(
-        self, worker: AsyncMontySession, job: Job, program: Program, host: Host
+        self, pool: _TenantPool, worker: AsyncMontySession, job: Job, program: Program, host: Host
     ) -> Outcome:
         session = Session(job, program, host)
         pid = worker.worker_pid
-        was_idle = pid in self._idle
+        was_idle = pid in pool.idle
         if pid is not None:
-            self._idle.discard(pid)
+            pool.idle.discard(pid)
             self._busy.add(pid)
-            host.meter.resident = partial(_resident, pid)
+            host.meter.location = Location(process=pid)
         began, cpu_before = time.perf_counter(), cpu_seconds(pid)
         if CAN_DEMOTE and pid is not None:
             self._demote_at[pid] = (cpu_before or 0) + LONG_RUN
-            self._keep_up_soon()
+            self._demote_soon()
         result = failure = None
         try:
             result = await session.run(worker)
@@ -203,7 +235,7 @@ class MontyEngine:
                 and not (error.timed_out or session.began)
                 and time.perf_counter() - began < _QUIET
             ):
-                raise _DeadOnArrival from error
+                raise _DiedWhileIdle from error
             failure = failures.reached("fuel", job.limits) if error.timed_out else _broken(error)
         finally:
             seconds = time.perf_counter() - began - session.waited
@@ -212,53 +244,51 @@ class MontyEngine:
             fuel = (
                 job.limits.fuel if failure and failure.limit == "fuel" else used * FUEL_PER_SECOND
             )
-            host.meter.resident = None
+            host.meter.location = None
             host.meter.seconds = seconds
             host.meter.fuel = min(int(fuel), job.limits.fuel)
             if pid is not None:
-                self._release(worker, pid, stopped=failure is not None and failure.kind == "limit")
+                at_limit = failure is not None and failure.kind == "limit"
+                self._release(pool, worker, pid, at_limit=at_limit)
         return Outcome(result=result, failure=failure, warnings=tuple(session.warnings))
 
-    def _keep_up_soon(self) -> None:
-        if self._upkeep is None and self._demote_at:
-            self._upkeep = asyncio.get_running_loop().call_later(LONG_RUN, self._demote_long_runs)
+    def _demote_soon(self) -> None:
+        if self._demotion is None and self._demote_at:
+            self._demotion = asyncio.get_running_loop().call_later(LONG_RUN, self._demote_long_runs)
 
     def _demote_long_runs(self) -> None:
         for pid, allowed in list(self._demote_at.items()):
             if (cpu_seconds(pid) or 0) > allowed:
                 del self._demote_at[pid]
-                with contextlib.suppress(psutil.Error):
-                    for thread in psutil.Process(pid).threads():
-                        demote(thread.id)
-        self._upkeep = None
-        self._keep_up_soon()
+                with contextlib.suppress(OSError):
+                    for thread in os.listdir(f"/proc/{pid}/task"):
+                        demote(int(thread))
+        self._demotion = None
+        self._demote_soon()
 
-    def _release(self, worker: AsyncMontySession, pid: int, *, stopped: bool) -> None:
-        """The pool never shrinks by itself, and a limit leaves a worker's heap in doubt."""
+    def _release(
+        self, pool: _TenantPool, worker: AsyncMontySession, pid: int, *, at_limit: bool
+    ) -> None:
+        """A pool never shrinks by itself, and a limit leaves a process's heap in doubt."""
         self._busy.discard(pid)
         demoted = CAN_DEMOTE and self._demote_at.pop(pid, None) is None
-        if len(self._idle) >= _MAX_IDLE:
-            self._forget_dead()
-        if not (stopped or demoted) and len(self._idle) < _MAX_IDLE:
-            self._idle.add(pid)
+        if not (at_limit or demoted) and (not pool.idle or len(self._idle()) < _MAX_IDLE):
+            pool.idle.add(pid)
         elif worker.worker_pid == pid:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+                os.kill(pid, signal.SIGKILL)
 
 
-def _is_ours(pid: int) -> bool:
+def _exists(pid: int) -> bool:
     try:
-        process = psutil.Process(pid)
-        return process.ppid() == os.getpid() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
+        os.kill(pid, 0)
+    except OSError:
         return False
+    return True
 
 
-def _resident(pid: int) -> int:
-    try:
-        return int(psutil.Process(pid).memory_info().rss)
-    except psutil.Error:
-        return 0
+def _unavailable(error: Exception) -> EngineUnavailable:
+    return EngineUnavailable(f"Monty's process did not start: {error}. Reinstall pydantic-monty.")
 
 
 def _budget(job: Job) -> float:
@@ -266,6 +296,6 @@ def _budget(job: Job) -> float:
 
 
 def _broken(error: Exception | str) -> Failure:
-    message = f"Monty's worker process died or failed: {str(error)[:300]}"
+    message = f"Monty's process died or failed: {str(error)[:300]}"
     hint = "Run the script again, leaving out any writes that it already made."
-    return Failure(kind="internal", message=message, hint=hint)
+    return Failure(kind="interrupted", message=message, hint=hint)

@@ -89,23 +89,27 @@ def _store(folder: Path, key: str, native: bytearray, build: str) -> None:
     partial.replace(folder / f"{key}-{build}-{zlib.crc32(native):08x}.cwasm")
 
 
-def load_runtime(engine: Engine) -> tuple[Component, str]:
+def load_runtime(engine: Engine, *, build: bool = True) -> tuple[Component, str]:
     """The runtime and its build's digest, built first if need be. Raises EngineUnavailable."""
     folder, key = cache_folder(), cache_key()
     unfit: list[str] = []
     try:
         if found := _find(engine, folder, key, unfit):
             return found
+        if not build:
+            raise EngineUnavailable(
+                f"{folder} has no Wasm runtime that loads; run `toolcell build`"
+            )
 
         import filelock
 
-        from toolcell.engines.wasm.build import build
+        from toolcell.engines.wasm.build import build as build_runtime
 
         folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         _check_private(folder)
         with filelock.FileLock(folder / f"{key}.lock"):
             if not (found := _find(engine, folder, key, unfit)):
-                _store(folder, key, *build(portable=_portable()))
+                _store(folder, key, *build_runtime(portable=_portable()))
                 found = _find(engine, folder, key, unfit)
     except OSError as error:
         if unfit:

@@ -4,7 +4,6 @@ import asyncio
 import random
 import threading
 import time
-from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -12,12 +11,13 @@ from wasmtime import WasmtimeError
 
 from toolcell.contract import Notice
 from toolcell.engines.base import (
-    BROKEN_LINK,
+    BAD_MESSAGE,
     Delivery,
     Failure,
     Host,
     Invocation,
     Job,
+    Location,
     Outcome,
     Stream,
 )
@@ -34,19 +34,19 @@ _ANNOUNCED = 64 * KIB
 _BOOT_NS = 1000 * 10**9
 
 
-class _Wait(msgspec.Struct):
+class _GuestWait(msgspec.Struct):
     only: int | None = None
     seconds: Annotated[float, msgspec.Meta(ge=0, le=1e9)] | None = None
     peek: bool = False
 
 
-class _Message(msgspec.Struct):
+class _GuestMessage(msgspec.Struct):
     start: Annotated[list[Invocation], msgspec.Meta(max_length=4096)]
     cancel: Annotated[list[int], msgspec.Meta(max_length=100_000)]
-    wait: _Wait | None
+    wait: _GuestWait | None
 
 
-class _Failure(msgspec.Struct):
+class _GuestFailure(msgspec.Struct):
     kind: Literal["syntax", "exception", "contract", "memory", "stack"]
     message: str
     exception: str | None = None
@@ -54,16 +54,16 @@ class _Failure(msgspec.Struct):
     traceback: str = ""
 
 
-class _Outcome(msgspec.Struct):
+class _GuestOutcome(msgspec.Struct):
     result: str | None = None
-    failure: _Failure | None = None
+    failure: _GuestFailure | None = None
     warnings: Annotated[tuple[Notice, ...], msgspec.Meta(max_length=5)] = ()
 
 
-_read_message = msgspec.json.Decoder(_Message).decode
-_read_outcome = msgspec.json.Decoder(_Outcome).decode
+_read_message = msgspec.json.Decoder(_GuestMessage).decode
+_read_outcome = msgspec.json.Decoder(_GuestOutcome).decode
 _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, msgspec.Raw]).decode
-_GARBLED = Failure(kind="exception", message=BROKEN_LINK)
+_MALFORMED = Failure(kind="exception", message=BAD_MESSAGE)
 
 
 def encode_job(job: Job) -> bytes:
@@ -85,15 +85,15 @@ def encode_job(job: Job) -> bytes:
     )
 
 
-def _failure(told: _Failure) -> Failure:
-    if told.kind == "memory" or told.kind == "stack":
-        return Failure(kind="limit", limit=told.kind, message="", line=told.line)
+def _failure(reported: _GuestFailure) -> Failure:
+    if reported.kind == "memory" or reported.kind == "stack":
+        return Failure(kind="limit", limit=reported.kind, message="", line=reported.line)
     return Failure(
-        kind=told.kind,
-        message=told.message,
-        exception=told.exception,
-        line=told.line,
-        traceback=told.traceback,
+        kind=reported.kind,
+        message=reported.message,
+        exception=reported.exception,
+        line=reported.line,
+        traceback=reported.traceback,
     )
 
 
@@ -111,7 +111,7 @@ class Guest:
         self._answered = threading.Lock()
         self._answered.acquire()
         self._waited = 0.0
-        self._next: asyncio.Future[_Message | Outcome] = self._loop.create_future()
+        self._next: asyncio.Future[_GuestMessage | Outcome] = self._loop.create_future()
         self._outcome: Outcome | None = None
         self.stopped = False
         self.waiting = False
@@ -151,9 +151,9 @@ class Guest:
         answer, self._answer = self._answer, b""
         return answer
 
-    def execute(self, instance: Instance, resident: Callable[[], int]) -> Outcome:
+    def execute(self, instance: Instance, location: Location) -> Outcome:
         limits, meter = self._job.limits, self._host.meter
-        meter.resident = resident
+        meter.location = location
         most = _ESCAPED * limits.output + _REPORT
         began = time.perf_counter()
         try:
@@ -162,18 +162,18 @@ class Guest:
             answer = instance.run(
                 self._encoded, self, memory=limits.memory, fuel=limits.fuel, most=most
             )
-            told = _read_outcome(answer)
+            reported = _read_outcome(answer)
         except WasmtimeError as trap:
-            return Outcome(failure=_GARBLED if self.error else traps.explain(str(trap)))
+            return Outcome(failure=_MALFORMED if self.error else traps.explain(str(trap)))
         except (Oversize, msgspec.DecodeError, RecursionError):
-            return Outcome(failure=_GARBLED)
+            return Outcome(failure=_MALFORMED)
         finally:
             meter.fuel = instance.fuel_used
             meter.seconds = time.perf_counter() - began - self._waited
         return Outcome(
-            result=told.result,
-            failure=_failure(told.failure) if told.failure else None,
-            warnings=tuple(Notice("never_awaited", notice.message) for notice in told.warnings),
+            result=reported.result,
+            failure=_failure(reported.failure) if reported.failure else None,
+            warnings=tuple(Notice("never_awaited", notice.message) for notice in reported.warnings),
         )
 
     def finish(self, outcome: Outcome) -> None:
@@ -181,7 +181,7 @@ class Guest:
 
     # On the event loop.
 
-    def _receive(self, event: _Message | Outcome) -> None:
+    def _receive(self, event: _GuestMessage | Outcome) -> None:
         if isinstance(event, Outcome):
             self._outcome = event
         if not self._next.done():
@@ -203,7 +203,7 @@ class Guest:
             self._answered.release()
         return event
 
-    async def _wait(self, wait: _Wait) -> bytes:
+    async def _wait(self, wait: _GuestWait) -> bytes:
         host = self._host
         until = None if wait.seconds is None else host.now_ns + round(wait.seconds * 1e9)
         delivery, self._peeked = self._peeked, None

@@ -1,15 +1,15 @@
-"""What a grant may do, and which records it may see. Functions raise Refused."""
+"""What a grant may do, which runs it may see, and how much of them. Functions raise Refused."""
 
 from collections.abc import Mapping, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
-from toolcell.contract import Decision, Grant, Mode, Refused, Scope
+from toolcell.contract import Decision, Grant, Mode, Refused, Result, Scope
 from toolcell.policy import Policy
 from toolcell.record import Filter, Record
 
-_REACH = {"read": 0, "dry_run": 1, "write": 2}
+_MODE_RANK = {"read": 0, "dry_run": 1, "write": 2}
 
 
 def require(grant: Grant, scope: Scope) -> None:
@@ -20,9 +20,7 @@ def require(grant: Grant, scope: Scope) -> None:
 def narrower_mode(asked: Mode | None, grant: Grant) -> Mode:
     if asked is None:
         return grant.mode
-    if asked not in _REACH:
-        raise Refused(400, "must be write, read or dry_run", field="mode")
-    return asked if _REACH[asked] <= _REACH[grant.mode] else grant.mode
+    return asked if _MODE_RANK[asked] <= _MODE_RANK[grant.mode] else grant.mode
 
 
 def choose_policy(policies: Mapping[str, Policy], name: str | None, grant: Grant) -> Policy:
@@ -38,18 +36,18 @@ def choose_policy(policies: Mapping[str, Policy], name: str | None, grant: Grant
     return policies[name]
 
 
-def in_reach(record: Record, grant: Grant) -> bool:
+def same_tenant_and_policy(record: Record, grant: Grant) -> bool:
     same_policy = grant.policy in (None, record.request.policy)
     return same_policy and record.grant.tenant == grant.tenant
 
 
 def owns(record: Record, grant: Grant) -> bool:
     same_subject = record.grant.subject == grant.subject
-    return "execute" in grant.scopes and same_subject and in_reach(record, grant)
+    return "execute" in grant.scopes and same_subject and same_tenant_and_policy(record, grant)
 
 
 def may_see(record: Record, grant: Grant) -> bool:
-    if not in_reach(record, grant):
+    if not same_tenant_and_policy(record, grant):
         return False
     if "audit" in grant.scopes or owns(record, grant):
         return True
@@ -71,7 +69,7 @@ def narrow_filter(wanted: Filter, grant: Grant) -> tuple[Filter, bool]:
 
 
 def check_waiting(record: Record, call_ids: Sequence[str], reason: str, field: str) -> None:
-    """Each call must wait, and for this kind of answer: a client's result is never an approval."""
+    """Each call must be waiting for this kind of answer, so a result cannot approve a call."""
     if not call_ids or len(set(call_ids)) != len(call_ids):
         raise Refused(400, "must name at least one call, and none twice", field=field)
     if (status := record.result.status) != "paused":
@@ -84,8 +82,44 @@ def check_waiting(record: Record, call_ids: Sequence[str], reason: str, field: s
 
 
 def check_decisions(record: Record, decisions: Sequence[Decision]) -> None:
-    try:  # One that was made in Python has had no checks, and "false" is true.
+    try:  # A Decision made in Python is not validated, and the string "false" would be true.
         msgspec.convert(msgspec.to_builtins(list(decisions)), list[Decision])
     except (TypeError, ValueError) as error:
         raise Refused(400, str(error), field="decisions") from None
+    if not all(isinstance(one, Decision) for one in decisions):
+        raise Refused(400, "must be a list of Decision", field="decisions")
     check_waiting(record, [one.call_id for one in decisions], "approval", "decisions")
+
+
+def check_user_may_confirm(
+    record: Record, decisions: Sequence[Decision], policies: Mapping[str, Policy]
+) -> None:
+    """Both when it paused and now, each call's rule must be `approval = "user"`."""
+    policy, decided = policies.get(record.request.policy or ""), {d.call_id for d in decisions}
+    for call in record.result.pending:
+        rule = policy and policy.rule(call.server, call.tool)
+        may_confirm = call.user_may_confirm and rule and rule.approval == "user"
+        if call.call_id in decided and not may_confirm:
+            raise Refused(403, f"call {call.call_id} needs an approver")
+
+
+def for_reader(result: Result, grant: Grant, *, own: bool) -> Result:
+    """Only whoever must decide on a waiting call sees its arguments unredacted."""
+    if not result.pending or "approve" in grant.scopes:
+        return result
+    recorded = {call.call_id: call.arguments for call in result.calls}
+    pending = [
+        call
+        if own and (call.reason == "client" or call.user_may_confirm)
+        else replace(call, arguments=recorded.get(call.call_id) or {})
+        for call in result.pending
+    ]
+    return replace(result, pending=pending)
+
+
+def for_response(result: Result, record: Record, grant: Grant) -> Result:
+    """The caller wrote the arguments, so a response has only those of planned writes."""
+    if not result.calls:
+        return result
+    calls = [c if c.status == "planned" else replace(c, arguments=None) for c in result.calls]
+    return replace(for_reader(result, grant, own=owns(record, grant)), calls=calls)

@@ -1,7 +1,7 @@
-"""`serve --workers N`: a supervisor, and N processes that share a port and a store.
+"""`serve --workers N`: a supervisor, and N serving processes that share a port and a store.
 
-The supervisor starts no thread and no event loop, so it can fork. A worker therefore has the very
-policies that were loaded at the start, even one that replaces another after the files changed.
+The supervisor starts no thread and no event loop, so it can fork. A process that replaces another
+therefore gets the policies that were last loaded, even if the files have changed since.
 """
 
 import asyncio
@@ -24,9 +24,10 @@ from prometheus_client.multiprocess import mark_process_dead
 from toolcell.cli.failures import Failure, explained
 from toolcell.cli.local import complete
 from toolcell.cli.serving import Plan, announce, bound_socket, check_address, on_port
+from toolcell.runs.policies import load_again
 from toolcell.service import Settings, Toolcell
 from toolcell.service.memory import default_max_memory
-from toolcell.service.sandboxes import Sandboxes
+from toolcell.workers.pool import Workers
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FIRST_DELAY, _LONGEST_DELAY, _STEADY = 0.25, 30.0, 10.0
@@ -57,35 +58,35 @@ async def _prepare(plan: Plan) -> None:
     """Load the skills, migrate the store and build the runtime, with no tool server started."""
     async with Toolcell(plan.policies, plan.settings).store:
         pass
-    sandboxes = Sandboxes()
+    workers = Workers()
     try:
         for engine in {policy.engine for policy in plan.policies.values()}:
-            await sandboxes.get(engine)
+            await workers.start(engine)
     finally:
-        await sandboxes.close()
+        await workers.close()
 
 
 class _Child:
     """A forked process, which reports once: that it is ready, or why it cannot start."""
 
-    def __init__(self, work: Work, disown: Callable[[], None]) -> None:
+    def __init__(self, work: Work, detach: Callable[[], None]) -> None:
         self.reports, theirs = multiprocessing.Pipe(duplex=False)
         self.born = time.monotonic()
         self.url: str | None = None
         self.problem: str | None = None
         self.process = multiprocessing.get_context("fork").Process(
-            target=self._live, args=(work, disown, theirs)
+            target=self._main, args=(work, detach, theirs)
         )
         # Until the child has its own handlers, a signal to it would be taken for one to us.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [*_SIGNALS, signal.SIGHUP])
         try:
             self.process.start()
         finally:
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [*_SIGNALS, signal.SIGHUP])
             theirs.close()
 
-    def _live(self, work: Work, disown: Callable[[], None], reports: Connection) -> None:
-        disown()
+    def _main(self, work: Work, detach: Callable[[], None], reports: Connection) -> None:
+        detach()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         try:
             with explained():
@@ -96,17 +97,17 @@ class _Child:
         except click.exceptions.Exit as leaving:
             sys.exit(leaving.exit_code)
 
-    def listen(self) -> None:
+    def read_report(self) -> None:
         if not self.reports.closed and self.reports.poll():
             with contextlib.suppress(EOFError):
                 self.url, self.problem = self.reports.recv()
             self.reports.close()
 
-    def bury(self) -> str:
+    def reap(self) -> str:
         """Why it ended."""
         self.process.join()
         mark_process_dead(self.process.pid)  # type: ignore[no-untyped-call]
-        self.listen()
+        self.read_report()
         self.reports.close()
         status = self.process.exitcode or 0
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
@@ -123,10 +124,10 @@ class _Supervisor:
         self._woken, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno())
-        for number in _SIGNALS:
+        for number in (*_SIGNALS, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
-    def _disown(self) -> None:
+    def _detach(self) -> None:
         # Out of the terminal's group, so that Ctrl-C reaches a worker once, through us.
         os.setsid()
         signal.set_wakeup_fd(-1)
@@ -143,30 +144,42 @@ class _Supervisor:
             # A forked process runs no exit hooks, so its last spans would be lost.
             getattr(trace.get_tracer_provider(), "shutdown", lambda: None)()
 
-        self._children.append(_Child(work, self._disown))
+        self._children.append(_Child(work, self._detach))
 
     def _wait(self, timeout: float | None = None) -> list[_Child]:
-        """Wait for a signal, a report or a death. Gives the dead."""
+        """Wait for a signal, a report or a death. Gives the processes that ended."""
         sentinels = [child.process.sentinel for child in self._children]
         reports = [child.reports for child in self._children if not child.reports.closed]
         ready = wait([self._woken, *sentinels, *reports], timeout)
         if self._woken in ready:
-            self._signals += len(self._woken.recv(64))
+            received = self._woken.recv(64)
+            self._signals += len(received) - received.count(signal.SIGHUP)
+            if signal.SIGHUP in received:
+                self._reload()
         for child in self._children:
-            child.listen()
+            child.read_report()
         dead = [child for child in self._children if child.process.sentinel in ready]
         self._children = [child for child in self._children if child not in dead]
         return dead
 
+    def _reload(self) -> None:
+        """Each serving process reloads, and logs the errors. This copy is for their successors."""
+        old = {name: (policy, ()) for name, policy in self._plan.policies.items()}
+        loaded, _ = load_again(self._plan.path, old)
+        self._plan = replace(self._plan, policies={name: one[0] for name, one in loaded.items()})
+        for child in self._children:
+            if child.process.pid and child.process.is_alive():
+                os.kill(child.process.pid, signal.SIGHUP)
+
     def prepare(self) -> None:
-        self._children.append(_Child(lambda _: asyncio.run(_prepare(self._plan)), self._disown))
+        self._children.append(_Child(lambda _: asyncio.run(_prepare(self._plan)), self._detach))
         while self._children:
             for child in self._wait():
-                why = child.bury()
+                why = child.reap()
                 if child.process.exitcode and not self._signals:
                     raise Failure(why)
             if self._signals:
-                self._hurry()
+                self._terminate()
 
     def start(self) -> None:
         """A worker that fails now would fail again, so it ends the service."""
@@ -174,14 +187,14 @@ class _Supervisor:
             self._start_worker()
         while not self._signals:
             for child in self._wait():
-                raise Failure(child.bury())
+                raise Failure(child.reap())
             if all(urls := [child.url or "" for child in self._children]):
                 log.info("workers ready", pids=[child.process.pid for child in self._children])
                 announce(urls[0])
                 return
 
-    def keep_up(self) -> None:
-        """Replace each worker that dies, more slowly while they die young."""
+    def replace_lost(self) -> None:
+        """Replace each worker that dies, more slowly while they die soon after starting."""
         delay, due = 0.0, 0.0
         while not self._signals:
             missing = len(self._children) < self._wanted
@@ -189,12 +202,12 @@ class _Supervisor:
                 self._start_worker()
                 continue
             for child in self._wait(max(due - time.monotonic(), 0) if missing else None):
-                young = child.url is None or time.monotonic() - child.born < _STEADY
-                delay = min(max(2 * delay, _FIRST_DELAY), _LONGEST_DELAY) if young else 0
+                early = child.url is None or time.monotonic() - child.born < _STEADY
+                delay = min(max(2 * delay, _FIRST_DELAY), _LONGEST_DELAY) if early else 0
                 due = time.monotonic() + delay
-                log.error("worker lost", pid=child.process.pid, why=child.bury(), restart_in=delay)
+                log.error("worker lost", pid=child.process.pid, why=child.reap(), restart_in=delay)
 
-    def _hurry(self) -> None:
+    def _terminate(self) -> None:
         for child in self._children:
             child.process.terminate()
 
@@ -205,12 +218,12 @@ class _Supervisor:
         while self._children and (left := deadline - time.monotonic()) > 0:
             if self._signals > passed_on:
                 passed_on = self._signals
-                self._hurry()
+                self._terminate()
             for child in self._wait(left):
-                child.bury()
+                child.reap()
         for child in self._children:
             child.process.kill()
-            log.error("worker did not stop", pid=child.process.pid, why=child.bury())
+            log.error("worker did not stop", pid=child.process.pid, why=child.reap())
 
 
 def supervise(plan: Plan, workers: int) -> None:
@@ -224,10 +237,12 @@ def supervise(plan: Plan, workers: int) -> None:
     listening = replace(plan.listening, reuse_port=True)
     with bound_socket(listening) as holder:
         listening = replace(listening, port=holder.getsockname()[1])
-        supervisor = _Supervisor(Plan(plan.policies, settings, listening), workers, holder)
+        supervisor = _Supervisor(
+            replace(plan, settings=settings, listening=listening), workers, holder
+        )
         try:
             supervisor.prepare()
             supervisor.start()
-            supervisor.keep_up()
+            supervisor.replace_lost()
         finally:
             supervisor.stop()

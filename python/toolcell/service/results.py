@@ -1,62 +1,63 @@
-"""Makes the result of an attempt, in which nothing is incomplete in silence."""
+"""Makes a run's result, with a warning for anything that is incomplete."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
-from toolcell.broker import Errand, Journal, RunHost, over_limit
-from toolcell.broker.errand import Ended
-from toolcell.broker.sending import unanswered
+from toolcell.broker import RunHost, over_limit
+from toolcell.broker.broker import unanswered
 from toolcell.catalog.schemas import compile_schema
 from toolcell.contract import MAX_NESTING, Call, Error, Notice, Pending, Result, nests_deeper
 from toolcell.engines.base import Outcome
 from toolcell.record import warn_of_writes
+from toolcell.runs.journal import Journal
+from toolcell.runs.run import Run, RunEnded
 from toolcell.service.errors import clip, explain
 
-_TRACEBACK = 2000
-_MOST_WARNINGS, _WARNING = 10, 400
+_MAX_TRACEBACK = 2000
+_MAX_WARNINGS, _MAX_WARNING_LENGTH = 10, 400
 
 
 def _parse(text: str, what: str) -> Any:
     try:
         value = msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
-        raise Ended(Error("contract", clip(f"{what} is not JSON: {error}", 300))) from None
+        raise RunEnded(Error("contract", clip(f"{what} is not JSON: {error}", 300))) from None
     if len(text) > 2 * MAX_NESTING and nests_deeper(value, MAX_NESTING):
-        raise Ended(Error("contract", f"{what} nests deeper than {MAX_NESTING} levels."))
+        raise RunEnded(Error("contract", f"{what} nests deeper than {MAX_NESTING} levels."))
     return value
 
 
-def _value(outcome: Outcome, host: RunHost, journal: Journal, errand: Errand) -> Any:
-    """The script's result. Raises Ended."""
-    output, schema = host.output, journal.request.output_schema
+def _value(outcome: Outcome, host: RunHost, run: Run) -> Any:
+    """The script's result. Raises RunEnded."""
+    output, limits, schema = host.output, run.record.limits, run.journal.request.output_schema
     if failure := outcome.failure:
         if failure.limit == "output":
             output.truncated = True
         if failure.traceback and output.room > 200:
-            output.write("stderr", clip(failure.traceback, min(_TRACEBACK, output.room // 4)))
-        raise Ended(explain(failure, journal, errand.catalog(), errand.limits))
+            output.write("stderr", clip(failure.traceback, min(_MAX_TRACEBACK, output.room // 4)))
+        raise RunEnded(explain(failure, run.journal, run.catalog(), limits))
     value = None
     if outcome.result is not None:
         if not output.reserve(len(outcome.result.encode("utf-8", "replace"))):
-            raise Ended(over_limit("output", errand.limits))
+            raise RunEnded(over_limit("output", limits))
         value = _parse(outcome.result, "The result")
     if schema is not None:
         checked = value
         if outcome.result is None:
             checked = _parse(output.text("stdout"), "There is no result, and the printed text")
         if problem := compile_schema(schema).problem(checked):
-            raise Ended(Error("contract", clip(f"The result breaks output_schema: {problem}", 600)))
+            message = clip(f"The result breaks output_schema: {problem}", 600)
+            raise RunEnded(Error("contract", message))
         value = checked
     return value
 
 
-def _undecided(journal: Journal, errand: Errand) -> list[Pending]:
-    """A call can be decided and still pending, if this attempt did not come to it."""
-    decided = {id for id, approval in errand.approvals.items() if approval.state != "waiting"}
-    waiting = (entry.pending for entry in journal.entries if entry.pending)
+def _undecided(run: Run) -> list[Pending]:
+    """A call can be decided and still pending, if this attempt did not reach it."""
+    decided = {one.call_id for one in run.record.approvals if one.state != "waiting"}
+    waiting = (entry.pending for entry in run.journal.entries if entry.pending)
     return [call for call in waiting if call.reason == "client" or call.call_id not in decided]
 
 
@@ -87,28 +88,27 @@ def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notic
         yield Notice("cancelled_writes", f"Cancelled before they were sent: {_names(calls)}.")
 
 
-def conclude(
-    outcome: Outcome, host: RunHost, journal: Journal, errand: Errand, early: tuple[Notice, ...]
-) -> Result:
-    """`early` are the warnings from reading the script. Calls still have their arguments."""
+def make_result(outcome: Outcome, host: RunHost, run: Run) -> Result:
+    """Its calls still have their arguments."""
+    journal, limits = run.journal, run.record.limits
     output, usage = host.output, journal.usage
-    value, error, calls = None, host.ending, journal.calls
+    value, error, calls = None, host.ending, run.calls
     if output.truncated:
-        error = over_limit("output", errand.limits)
+        error = over_limit("output", limits)
     elif error is None and (lost := [call for call in calls if call.status == "unknown"]):
         error = unanswered(lost[0], "none in time")
     elif error is None and not host.paused:
         try:
-            value = _value(outcome, host, journal, errand)
-        except Ended as ended:
+            value = _value(outcome, host, run)
+        except RunEnded as ended:
             error = ended.error
 
     usage.fuel, usage.fuel_estimated = host.meter.fuel, host.meter.estimated
     usage.sandbox_ms = round(usage.sandbox_ms + host.meter.seconds * 1000, 3)
     usage.tool_ms = round(usage.tool_ms, 3)
-    usage.bytes_returned = errand.limits.output - output.room
+    usage.bytes_returned = limits.output - output.room
     result = Result(
-        id=errand.run_id,
+        id=run.record.id,
         status="error" if error else "paused" if host.paused else "ok",
         stdout=output.text("stdout"),
         stderr=output.text("stderr"),
@@ -116,16 +116,16 @@ def conclude(
         truncated=output.truncated,
         error=error,
         calls=calls,
-        pending=_undecided(journal, errand) if calls and not error else [],
+        pending=_undecided(run) if calls and not error else [],
         usage=usage,
     )
     of_calls = _warnings(result, host, journal) if calls or journal.plan else ()
-    warnings = [*of_calls, *early, *outcome.warnings]
+    warnings = [*of_calls, *outcome.warnings]
     if result.status == "ok" and not (usage.bytes_returned or warnings):
         message = "The script neither printed nor returned anything. End it with the answer."
         warnings.append(Notice("no_output", message))
-    for notice in warnings[:_MOST_WARNINGS]:
-        result.warnings.append(replace(notice, message=clip(notice.message, _WARNING)))
+    for notice in warnings[:_MAX_WARNINGS]:
+        result.warnings.append(Notice(notice.kind[:40], clip(notice.message, _MAX_WARNING_LENGTH)))
     if error:
         warn_of_writes(result)
     return result

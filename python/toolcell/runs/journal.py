@@ -1,4 +1,4 @@
-"""All that a run has asked for and been told: enough to run it again and arrive at the same place.
+"""Every call that a run made and every answer it got: enough to replay it to the same point.
 
 It holds raw results and unredacted arguments, so it is stored apart from the record, and only
 while the run is paused, is a dry run that can be applied, or is under `record = "full"`.
@@ -7,34 +7,35 @@ while the run is paused, is a dry run that can be applied, or is under `record =
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from toolcell.contract import Call, Error, Pending, Request, ToolSpec, Usage
+from toolcell.engines.base import ScriptNames
 
 _FORMAT = 1
 
 
-class Entry(Struct, kw_only=True, omit_defaults=True):
-    """One invocation, and what became of it."""
+class JournalEntry(Struct, kw_only=True, omit_defaults=True):
+    """One invocation and its outcome."""
 
     number: int
     key: str
-    """The name and arguments as the script gave them. A later attempt finds the entry by this."""
+    """A digest of the name and arguments as the script gave them. Replay matches calls by it."""
     line: int | None = None
     paged: bool = False
     call: Call | None = None
-    """None for a helper such as `search_tools`."""
+    """None for a built-in tool such as `search_tools`."""
     state: Literal["open", "done", "pending", "cancelled"] = "open"
     value: bytes = b""
     error: Literal["ToolError", "ToolDenied"] | None = None
     message: str = ""
     hint: str | None = None
     read_ahead: bool = False
-    """As in `Delivery`. It is kept so that a replay asks for each page when the run did."""
+    """As in `Delivery`. Stored so that a replay asks for each page at the same point."""
 
     sent: bool = False
-    """A write whose intent is logged. From here on it is never cancelled or made again."""
+    """The write's intent is logged, so it is never cancelled or sent again."""
     write_key: str = ""
     counters: tuple[str, ...] = ()
     digest: str = ""
@@ -43,9 +44,9 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
     planned: dict[str, Any] | None = None
 
     order: int | None = None
-    """Its place among the answers that the script received."""
+    """Its position among the answers that the script received."""
     sleeps: int = 0
-    """How many sleeps had ended before then."""
+    """How many sleeps had ended before the script received it."""
     at_ns: int = 0
 
     def items(self) -> bytes:
@@ -53,16 +54,7 @@ class Entry(Struct, kw_only=True, omit_defaults=True):
         return bytes(msgspec.json.decode(self.value, type=list[msgspec.Raw])[0])
 
 
-class Program(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """What the script saw of the catalog when it started. Skills are by name, as source."""
-
-    tools: tuple[str, ...] = ()
-    servers: tuple[str, ...] = ()
-    writes: frozenset[str] = frozenset()
-    skills: dict[str, str] = {}
-
-
-class Unread(Struct, frozen=True):
+class UnreadPage(Struct, frozen=True):
     """The paging arguments that would read a page which the run has not read."""
 
     server: str
@@ -76,16 +68,17 @@ class Journal(Struct, kw_only=True):
     request: Request
     code: str
     usage: Usage
-    program: Program | None = None
+    names: ScriptNames | None = field(default=None, name="program")
+    """As they were when the script first ran, so that it replays the same."""
     client_tools: tuple[ToolSpec, ...] = ()
-    entries: list[Entry] = []
+    entries: list[JournalEntry] = []
     sleeps: int = 0
     elapsed: float = 0.0
     """Seconds that count towards the timeout."""
     counts: dict[str, int] = {}
     repeats: dict[str, int] = {}
     sources: set[str] = set()
-    unread: list[Unread] = []
+    unread: list[UnreadPage] = []
     hidden: set[str] = set()
     """The values of redacted arguments, which are also hidden elsewhere in the record."""
     plan: list[str] | None = None
@@ -94,12 +87,8 @@ class Journal(Struct, kw_only=True):
     ending: Error | None = None
     """Why the host ended the run, if it did."""
 
-    @property
-    def calls(self) -> list[Call]:
-        return [entry.call for entry in self.entries if entry.call]
-
     def pack(self) -> bytes:
-        # JSON, because MessagePack has no large integers; the results go beside it, uncopied.
+        # JSON, because MessagePack has no large integers. Results are stored beside it, unescaped.
         bare = replace(self, entries=[replace(entry, value=b"") for entry in self.entries])
         values = [entry.value for entry in self.entries]
         return msgspec.msgpack.encode((_FORMAT, msgspec.json.encode(bare), values))

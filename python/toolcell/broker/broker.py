@@ -1,0 +1,476 @@
+"""Takes one call from its name to its answer: check, decide, get approval, log and send."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Set
+from datetime import UTC, datetime, timedelta
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+from opentelemetry.trace import SpanKind
+
+from toolcell import tracing
+from toolcell.broker.budget import Budget, over_limit
+from toolcell.broker.builtin_tools import BuiltinToolError, call_builtin
+from toolcell.broker.reloaded import decide_again, denied_by_reload
+from toolcell.catalog import BadArguments, NoSuchTool, Tool, paging
+from toolcell.contract import Call, Error, Pending
+from toolcell.engines.base import Invocation
+from toolcell.limits import KIB
+from toolcell.masking import redact
+from toolcell.policy import CLIENT, Bound, Denied, Quota, Verdict, bind, decide
+from toolcell.record import Approval, Write, digest
+from toolcell.runs.journal import JournalEntry
+from toolcell.runs.policies import PolicyRuntime
+from toolcell.runs.run import Run, RunEnded, lease_lost, note_secrets
+from toolcell.store import LeaseLost, NotApproved, QuotaExceeded, StoreError
+from toolcell.upstream import NotSent, Reply, TooLarge, UpstreamError, decode_text
+
+KEY_META = "toolcell/idempotency-key"
+PLACEHOLDER = "<planned write: a dry run has no result for it>"
+NEEDS_RESULT = "The script needs the result of a planned write, and a dry run does not send it."
+_MAX_RECORDED_ARGUMENTS = 8 * KIB
+_MAX_MESSAGE = 2 * KIB
+_MAX_CLIENT_WAIT = 3600.0
+
+_split_page = msgspec.json.Decoder(tuple[msgspec.Raw, dict[str, Any] | None]).decode
+
+
+class ActiveCall(Struct):
+    """An invocation that has no answer yet, and what the broker has worked out about it."""
+
+    entry: JournalEntry
+    invocation: Invocation
+    args: list[Any] = []
+    kwargs: dict[str, Any] = {}
+    tool: Tool | NoSuchTool | None = None
+    """None for a built-in tool."""
+    arguments: dict[str, Any] = {}
+    """By the tool's own parameter names, before the host binds any."""
+    quotas: tuple[Quota, ...] = ()
+    decided_under: PolicyRuntime | None = None
+    needs_approval: bool = False
+
+
+class WriteDeferred(Exception):
+    """A new write must wait until replay has reached every write that was sent before."""
+
+
+def unanswered(call: Call, why: str) -> Error:
+    """This ends the run, since no script can go on correctly without knowing the outcome."""
+    message = f"{call.server}.{call.tool} was sent, and no answer came: {why}"
+    hint = "The write may have happened. Read its target before you try it again."
+    return Error("tool", message, call.line, hint=hint)
+
+
+def fail(
+    entry: JournalEntry, status: Literal["denied", "error"], reason: str, hint: str | None = None
+) -> None:
+    """Answer with an error that the script can catch."""
+    entry.state, entry.pending, entry.hint = "done", None, hint and hint[:_MAX_MESSAGE]
+    entry.error = "ToolDenied" if status == "denied" else "ToolError"
+    entry.message = reason = reason[:_MAX_MESSAGE]
+    if call := entry.call:
+        if status == "denied" and call.tool not in reason:
+            entry.message = f"{call.server}.{call.tool}: {reason}"
+        if not (entry.sent and call.status == "ok"):
+            call.status, call.reason = status, reason[:300]
+
+
+class Broker:
+    """Handles one run's calls. `may_write` says whether replay has passed the earlier writes."""
+
+    def __init__(self, run: Run, budget: Budget, may_write: Callable[[], bool]) -> None:
+        self._run, self._budget, self._may_write = run, budget, may_write
+        self._journal, self._policy, self._grant = run.journal, run.policy, run.record.grant
+        self.approvals = {approval.call_id: approval for approval in run.record.approvals}
+        self._slots = asyncio.Semaphore(run.policy.max_parallel)
+        self._in_flight = 0
+        self._busy_since = 0.0
+
+    def resolve(self, active: ActiveCall) -> None:
+        """Find the tool, and name it in the record even if the call is cancelled at once."""
+        if (call := active.entry.call) is None:
+            return
+        invocation = active.invocation
+        try:
+            active.tool = tool = self._run.catalog().resolve(invocation.via, invocation.name)
+            call.server, call.tool, call.access = tool.server, tool.name, tool.rule.access
+        except NoSuchTool as error:
+            active.tool, named = error, (error.server[:100], error.tool[:200])
+            if rule := self._policy.rule(*named):
+                call.access = rule.access
+            call.server, call.tool = redact(named, self._run.secrets)
+
+    async def handle(self, active: ActiveCall) -> None:
+        """Leave the call's entry done or pending. Raises WriteDeferred or RunEnded."""
+        entry, call = active.entry, active.entry.call
+        try:
+            if call is None:
+                entry.value = await call_builtin(
+                    self._run,
+                    active.invocation.name,
+                    active.args,
+                    active.kwargs,
+                    self._mark_sources,
+                )
+                entry.state = "done"
+            else:
+                await self._handle_tool_call(active, call)
+        except Denied as error:
+            self._budget.release(entry)
+            fail(entry, "denied", str(error))
+        except NoSuchTool as error:
+            fail(entry, "denied" if error.cause == "denied" else "error", str(error), error.hint)
+        except BadArguments as error:
+            fail(entry, "error", str(error), error.hint)
+        except (UpstreamError, paging.PagingError, BuiltinToolError) as error:
+            fail(entry, "error", str(error))
+        except StoreError:
+            fail(entry, "denied", "the store is unavailable, so this cannot be accounted for")
+        finally:
+            # `limits.writes` bounds the writes that count, so only they are recorded at any size.
+            counted = entry.sent or entry.planned is not None or entry.pending
+            size = len(active.invocation.arguments)
+            if call and size > _MAX_RECORDED_ARGUMENTS and not (counted and call.access == "write"):
+                call.arguments = {"…": f"{size:,} characters, too many to record"}
+
+    async def _handle_tool_call(self, active: ActiveCall, call: Call) -> None:
+        entry, invocation = active.entry, active.invocation
+        # First, so that a call which fails its checks does not leave its secrets in the script.
+        given = {"": [active.args, active.kwargs]}
+        note_secrets(self._journal.hidden, self._policy.redacted(given)[1])
+        approval = self.approvals.get(call.call_id)
+        if approval and approval.state == "refused":
+            raise Denied(f"the approver refused it: {approval.reason or 'no reason was given'}")
+        if isinstance(active.tool, NoSuchTool) and active.tool.cause == "down":
+            await self._run.runtime.upstreams.connect(active.tool.server, tenant=self._grant.tenant)
+            self.resolve(active)
+        if isinstance(tool := active.tool, NoSuchTool):
+            raise tool
+        assert tool is not None
+        if call.access == "write" and not self._may_write():
+            raise WriteDeferred
+        if self._journal.request.mode == "dry_run" and PLACEHOLDER in invocation.arguments:
+            raise RunEnded(Error("unsupported", NEEDS_RESULT, entry.line))
+
+        kwargs, options = active.kwargs, dict[str, Any]()
+        if invocation.paged:
+            kwargs, options = paging.split_options(tool, kwargs)
+        active.arguments = tool.arguments(active.args, kwargs)
+        self._record_arguments(call, active.arguments)
+        bound = self._bind(active, tool)
+        if tool.rule.bind_arguments:
+            self._record_arguments(call, bound.arguments)
+
+        if entry.pending and entry.pending.reason == "client":
+            reply = self._client_reply(entry, call, bound)
+        else:
+            reply = await self._decide_and_send(active, call, tool, bound)
+        if reply is None:
+            return
+        entry.pending, call.reason = None, None
+        if reply.error is not None:
+            call.status, entry.state = "error", "done"
+            entry.error, entry.message = "ToolError", reply.error[:_MAX_MESSAGE]
+            return
+        call.status = "ok"
+        entry.value = self._count_reply(active, call, tool, reply.value, options)
+        # The script may still fail on this page, so the next page of a write is not sent ahead.
+        entry.state, entry.read_ahead = "done", invocation.paged and call.access == "read"
+
+    def _record_arguments(self, call: Call, arguments: dict[str, Any]) -> None:
+        shown, hidden = self._policy.redacted(arguments)
+        call.arguments = redact(shown, self._run.secrets)
+        note_secrets(self._journal.hidden, hidden)
+
+    def _bind(self, active: ActiveCall, tool: Tool) -> Bound:
+        entry, record, repeats = active.entry, self._run.record, self._journal.repeats
+        if not entry.write_key:
+            # Made from the arguments and the dry run's id, so a dry run and its apply agree.
+            same = digest(record.applies or record.id, tool.server, tool.name, active.arguments)
+            repeats[same] = repeats.get(same, 0) + 1
+            entry.write_key = digest(same, repeats[same])[:32]
+        return bind(
+            self._policy,
+            tool.rule,
+            tool.spec,
+            active.arguments,
+            grant=self._grant,
+            session=self._journal.request.session,
+            key=entry.write_key,
+        )
+
+    def _count_reply(
+        self, active: ActiveCall, call: Call, tool: Tool, value: bytes, options: dict[str, Any]
+    ) -> bytes:
+        """Count bytes, rows and unread pages, and give the value that the script gets."""
+        self._budget.count_bytes(call, len(value))
+        found = paging.survey(tool, active.arguments, value)
+        self._budget.count_rows(call, found.rows, page=active.invocation.paged or found.is_page)
+        following = found.following or ({} if found.more else None)
+        if active.invocation.paged:
+            value = paging.turn_page(tool, active.arguments, value, options)
+            if keywords := _split_page(value)[1]:
+                with contextlib.suppress(BadArguments):  # The next call reports it.
+                    following = tool.arguments([], paging.split_options(tool, keywords)[0])
+        self._budget.note_paging(call, active.arguments, following)
+        return value
+
+    # Deciding.
+
+    async def _decide_and_send(
+        self, active: ActiveCall, call: Call, tool: Tool, bound: Bound
+    ) -> Reply | None:
+        """None if the call is planned or must wait."""
+        entry, journal, is_write = active.entry, self._journal, call.access == "write"
+        verdict = await self._decide(active, tool, bound)
+        self._budget.reserve(entry, call, tool)
+        if is_write and journal.plan is not None:
+            verdict = Verdict("approve", "the dry run did not plan this write")
+        # A call that was once put to an approver waits for them, even if the policy has relaxed.
+        active.needs_approval = verdict.action == "approve" or call.call_id in self.approvals
+        if active.needs_approval or is_write:
+            server = self._policy.servers.get(tool.server)
+            target = server.address if server else CLIENT
+            entry.digest = digest(target, tool.name, bound.arguments, bound.headers)
+        if is_write and journal.request.mode == "dry_run":
+            call.status, call.reason, entry.planned = "planned", None, bound.arguments
+            entry.state, entry.value = "done", msgspec.json.encode(PLACEHOLDER)
+            if active.invocation.paged:
+                hint = "Call the tool without paginate, or apply the dry run."
+                raise RunEnded(Error("unsupported", NEEDS_RESULT, entry.line, hint=hint))
+            return None
+        if active.needs_approval and not await self._is_approved(entry, call):
+            call.reason = verdict.reason or call.reason
+            self._suspend(entry, call, bound, "approval", confirm=verdict.user_may_confirm)
+            return None
+
+        entry.pending = None
+        await self._mark_sources(self._policy.flow_sources(tool.server, tool.name))
+        if tool.server == CLIENT:
+            await self._log_intent(active, call)
+            self._suspend(entry, call, bound, "client")
+            return None
+        return await self._send(active, call, tool, bound)
+
+    async def _decide(self, active: ActiveCall, tool: Tool, bound: Bound) -> Verdict:
+        """Under the run's policy, and for a write also under the one in force. Raises Denied."""
+        run, journal, rule = self._run, self._journal, tool.rule
+        in_force = active.decided_under = run.runtime_in_force()
+        sources = await self._sources(tool, in_force)
+        self._budget.release(active.entry)
+        verdict = decide(
+            self._policy,
+            rule,
+            bound.arguments,
+            mode=journal.request.mode or "read",
+            counts=journal.counts,
+            sources=sources,
+        )
+        if verdict.action == "deny":
+            raise Denied(verdict.reason)
+        active.quotas = rule.quotas
+        if in_force is run.runtime:
+            return verdict
+        if rule.access == "read":
+            new_rule = in_force and in_force.policy.rule(tool.server, tool.name)
+            if new_rule and new_rule.access == "write":
+                raise denied_by_reload(f"{tool.server}.{tool.name} is now a write")
+            return verdict
+        new, quotas = decide_again(
+            run, in_force, active.entry, tool, active.arguments, bound, sources
+        )
+        active.quotas = tuple({quota.name: quota for quota in (*rule.quotas, *quotas)}.values())
+        return max(verdict, new, key=lambda one: (one.action != "allow", not one.user_may_confirm))
+
+    async def _is_approved(self, entry: JournalEntry, call: Call) -> bool:
+        if approval := self.approvals.get(call.call_id):
+            if approval.digest != entry.digest:
+                raise Denied("its server or arguments have changed since it was put to an approver")
+            return approval.state != "waiting"
+        plan = self._journal.plan
+        if not plan or entry.digest not in plan:
+            return False
+        plan.remove(entry.digest)
+        now = datetime.now(UTC)
+        given = Approval(
+            call_id=call.call_id,
+            digest=entry.digest,
+            state="approved",
+            expires_at=now + timedelta(seconds=self._policy.approval_ttl),
+            decided_by=self._journal.applier,
+            decided_at=now,
+            reason=f"planned by {self._run.record.applies}",
+        )
+        await self._run.store.allow(await self._run.require_lease(), given)
+        return True
+
+    def _suspend(
+        self,
+        entry: JournalEntry,
+        call: Call,
+        bound: Bound,
+        reason: Literal["approval", "client"],
+        *,
+        confirm: bool = False,
+    ) -> None:
+        wait = self._policy.approval_ttl
+        wait = min(wait, _MAX_CLIENT_WAIT) if reason == "client" else wait
+        expires_at = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=wait + 1)
+        entry.state, call.status = "pending", "pending"
+        entry.pending = Pending(
+            call_id=call.call_id,
+            reason=reason,
+            server=call.server,
+            tool=call.tool,
+            arguments=bound.arguments,
+            expires_at=entry.pending.expires_at if entry.pending else expires_at,
+            line=call.line,
+            user_may_confirm=confirm,
+        )
+
+    def _client_reply(self, entry: JournalEntry, call: Call, bound: Bound) -> Reply | None:
+        if call.server != CLIENT:
+            raise Denied("the name now belongs to another tool than the client's")
+        if (text := self._run.client_results.get(call.call_id)) is not None:
+            return Reply(decode_text(text), None)
+        self._suspend(entry, call, bound, "client")
+        return None
+
+    # Flows. Their sources are remembered for the session, or for the run if it has none.
+
+    def _session_key(self) -> str | None:
+        session = self._journal.request.session
+        return session and digest(self._grant.tenant, self._policy.name, session)
+
+    async def _sources(self, tool: Tool, in_force: PolicyRuntime | None) -> Set[str]:
+        """The sources that have been called. The store is read only if a flow leads to `tool`."""
+        policies = (self._policy, in_force.policy) if in_force else (self._policy,)
+        relevant = any(policy.flows_into(tool.server, tool.name) for policy in policies)
+        if relevant and (key := self._session_key()):
+            return await self._run.store.sources(key) | self._journal.sources
+        return self._journal.sources
+
+    async def _mark_sources(self, sources: Iterable[str]) -> None:
+        """Must return before a call to these sources is sent, or their data is shown."""
+        if new := set(sources) - self._journal.sources:
+            if key := self._session_key():
+                await self._run.store.mark_sources(key, sorted(new))
+            self._journal.sources |= new
+
+    # Sending.
+
+    async def _send(self, active: ActiveCall, call: Call, tool: Tool, bound: Bound) -> Reply:
+        async with self._slots:
+            if call.access == "write" or active.needs_approval or active.quotas:
+                # First, so that a server which is down costs no approval and no quota.
+                await self._run.runtime.upstreams.connect(tool.server, tenant=self._grant.tenant)
+                await self._log_intent(active, call)
+            try:
+                if call.access == "write":
+                    return await self._send_write(active, call, tool, bound)
+                return await self._call_server(call, tool, bound, {})
+            except TooLarge:
+                call.status = "unknown" if call.access == "write" else "error"
+                limits = self._run.record.limits
+                raise RunEnded(over_limit("tool_result", limits, call.line)) from None
+
+    async def _log_intent(self, active: ActiveCall, call: Call) -> None:
+        """Use up the approval and the quotas, and log a write, in one transaction."""
+        write, entry = None, active.entry
+        if call.access == "write":
+            write = Write(
+                call_id=call.call_id,
+                server=call.server,
+                tool=call.tool,
+                arguments=call.arguments or {},
+                key=entry.write_key,
+                line=call.line,
+                sent_at=datetime.now(UTC),
+            )
+        approval = (call.call_id, entry.digest) if active.needs_approval else None
+        if not (write or approval or active.quotas):
+            return
+        try:
+            lease = await self._run.require_lease()
+            await self._run.store.log_write_intent(
+                lease, write, approval=approval, quotas=active.quotas
+            )
+        except QuotaExceeded as error:
+            raise Denied(f"{error.quota.name}.quota: {error}") from None
+        except NotApproved:
+            raise Denied("its approval has expired, or was for another call") from None
+        except LeaseLost as error:
+            raise RunEnded(lease_lost(error.reason)) from None
+
+    async def _send_write(self, active: ActiveCall, call: Call, tool: Tool, bound: Bound) -> Reply:
+        run, entry, usage = self._run, active.entry, self._journal.usage
+        entry.sent, call.status = True, "unknown"
+        usage.writes += 1
+        try:
+            while active.decided_under is not run.runtime_in_force():
+                await self._check_after_reload(active, call, tool, bound)
+            reply = await self._call_server(call, tool, bound, {KEY_META: entry.write_key})
+        except (NotSent, Denied, StoreError):
+            usage.writes -= 1
+            call.status = "cancelled"
+            await run.store.settle(run.record.id, call.call_id, "cancelled")
+            raise
+        except TooLarge:
+            raise
+        except UpstreamError as error:
+            raise RunEnded(unanswered(call, str(error))) from None
+        call.status = "ok" if reply.error is None else "error"
+        await run.store.settle(run.record.id, call.call_id, call.status)
+        return reply
+
+    async def _check_after_reload(
+        self, active: ActiveCall, call: Call, tool: Tool, bound: Bound
+    ) -> None:
+        """For a reload between the decision and the send, when it is too late to pause."""
+        run = self._run
+        in_force = active.decided_under = run.runtime_in_force()
+        sources = await self._sources(tool, in_force)
+        new, quotas = decide_again(
+            run, in_force, active.entry, tool, active.arguments, bound, sources
+        )
+        if new.action == "approve" and not active.needs_approval:
+            raise denied_by_reload(f"now {new.reason}")
+        if not set(quotas) <= set(active.quotas):
+            raise denied_by_reload(f"{call.server}.{call.tool} has another quota")
+
+    async def _call_server(
+        self, call: Call, tool: Tool, bound: Bound, meta: dict[str, str]
+    ) -> Reply:
+        began, failure = time.perf_counter(), "unanswered"
+        if not self._in_flight:
+            self._busy_since = began
+        self._in_flight += 1
+        with tracing.span(f"tools/call {tool.server}.{tool.name}", SpanKind.CLIENT) as span:
+            trace = tracing.trace_headers()
+            over_http = self._policy.servers[tool.server].transport != "stdio"
+            try:
+                reply = await self._run.runtime.upstreams.call(
+                    tool.server,
+                    tool.name,
+                    bound.arguments,
+                    write=call.access == "write",
+                    headers=trace | bound.headers if over_http else bound.headers,
+                    meta=trace | meta,
+                    tenant=self._grant.tenant,
+                    results=tool.rule.results,
+                    max_bytes=self._run.record.limits.tool_result,
+                )
+                failure = "" if reply.error is None else "tool_error"
+                return reply
+            finally:
+                ended = time.perf_counter()
+                call.duration_ms = round((ended - began) * 1000, 3)
+                self._in_flight -= 1
+                if not self._in_flight:  # Calls that overlap are counted once.
+                    self._journal.usage.tool_ms += (ended - self._busy_since) * 1000
+                about = {"toolcell.call": call.call_id, "toolcell.access": call.access}
+                tracing.describe(span, about, failure)

@@ -1,0 +1,212 @@
+"""One run: its id, request, grant, policy, journal and lease, and its result."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from toolcell.contract import Call, Error, Grant, Refused, Result
+from toolcell.masking import redact
+from toolcell.record import Record
+from toolcell.runs.journal import Journal
+from toolcell.runs.policies import Policies, PolicyRuntime
+from toolcell.store import Lease, Store
+
+CANCELLED = Error("cancelled", "The run was cancelled.")
+_LEASE_LOST = Error("interrupted", "The run lost its lease in the store, so it was stopped.")
+
+# A shorter secret would match in ordinary text. Scripts choose these, so their number is bounded.
+_SECRET_LENGTHS = range(4, 4097)
+_MAX_SECRETS = 16
+
+
+class RunEnded(Exception):
+    """The run must end with this error. A script cannot catch it."""
+
+    def __init__(self, error: Error) -> None:
+        super().__init__(error.message)
+        self.error = error
+
+
+def lease_lost(reason: str) -> Error:
+    return CANCELLED if reason == "cancelled" else _LEASE_LOST
+
+
+def note_secrets(known: set[str], values: Iterable[str]) -> None:
+    """Add values to hide wherever they occur. Others are hidden only under their argument names."""
+    for value in values:
+        if len(known) < _MAX_SECRETS and len(value) in _SECRET_LENGTHS:
+            known.add(value)
+
+
+class Run:
+    """A run in progress. `id`, `result`, `stored` and `cancel` are public; the rest is internal.
+
+    Resuming or replaying a stored run makes a new `Run` with the same id.
+    """
+
+    def __init__(
+        self,
+        record: Record,
+        journal: Journal,
+        policies: Policies,
+        store: Store,
+        *,
+        caller: Grant,
+        is_new: bool = True,
+        is_replay: bool = False,
+    ) -> None:
+        self.id = record.id
+        self.record, self.journal, self.store = record, journal, store
+        self.caller = caller
+        """Who gets the result: the run's owner, an approver or an auditor."""
+        self.is_new = is_new
+        self.is_replay = is_replay
+        """A replay for audit, in which only the journal answers and nothing is stored."""
+        self.client_results: Mapping[str, str] = {}
+        """What the client's own tools returned, by call id."""
+
+        self._policies = policies
+        self.runtime = policies.of_run(journal.request)
+        self.policy = self.runtime.policy
+        self.catalog = self.runtime.view(
+            read_only=journal.request.mode == "read", client_tools=journal.client_tools
+        )
+
+        self.lease: Lease | None = None
+        self._taking_lease: asyncio.Task[None] | None = None
+        self.stop_reason: Error | None = None
+        self.on_stop: Callable[[Error], None] | None = None
+        self._outcome: Result | Exception | None = None
+        self._is_stored = asyncio.Event()
+        self.ended = asyncio.Event()
+
+    async def result(self) -> Result:
+        """Wait until the run ends or pauses. Cancelling the wait does not stop the run.
+
+        Raises Refused if the run could not start.
+        """
+        await self.ended.wait()
+        result = await self.stored()
+        if result.status == "running":
+            raise Refused(409, f"run {result.id} has this key and is running", retry_after=1)
+        return result
+
+    async def stored(self) -> Result:
+        """The result so far, once the run is in the store or has ended. Raises Refused."""
+        await self._is_stored.wait()
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome or self._running()
+
+    def cancel(self) -> None:
+        """Stop the script. This does nothing once the run has ended or paused."""
+        self.stop(CANCELLED)
+
+    def stop(self, error: Error) -> None:
+        self.stop_reason = self.stop_reason or error
+        if self.on_stop:
+            self.on_stop(error)
+
+    def finish(self, outcome: Result | Exception) -> None:
+        """Wake those who wait. With a reused idempotency key, `outcome` is the earlier run's."""
+        if self._outcome is None:
+            self._outcome = outcome
+            self.id = outcome.id if isinstance(outcome, Result) else self.id
+            self._is_stored.set()
+            self.ended.set()
+
+    @property
+    def calls(self) -> list[Call]:
+        return [entry.call for entry in self.journal.entries if entry.call]
+
+    def runtime_in_force(self) -> PolicyRuntime | None:
+        """`runtime`, unless the policy has been reloaded or removed since the run started."""
+        return self._policies.current.get(self.policy.name)
+
+    # The lease. A short run that only reads never takes one, and is stored after it ends.
+
+    def hold(self, lease: Lease) -> None:
+        self.lease = lease
+        lease.on_lost = lambda reason: self.stop(lease_lost(reason))
+        self._is_stored.set()
+
+    def take_lease_soon(self) -> "asyncio.Task[None] | None":
+        if self.lease is None and (self._taking_lease is None or self._taking_lease.done()):
+            self._taking_lease = asyncio.create_task(self._take_lease())
+            self._taking_lease.add_done_callback(lambda task: task.cancelled() or task.exception())
+        return self._taking_lease
+
+    async def _take_lease(self) -> None:
+        lease = await self.store.begin(self.to_record())
+        assert isinstance(lease, Lease)
+        self.hold(lease)
+
+    async def require_lease(self) -> Lease:
+        """Raises StoreError."""
+        if self.lease is None and (task := self.take_lease_soon()):
+            await asyncio.shield(task)
+        assert self.lease is not None
+        return self.lease
+
+    async def lease_if_any(self) -> Lease | None:
+        """The lease, once any attempt to take it is over."""
+        if self._taking_lease is not None and not self._taking_lease.done():
+            await asyncio.wait([self._taking_lease])
+        return self.lease
+
+    # The record.
+
+    @cached_property
+    def secrets(self) -> set[str]:
+        """The servers' credentials and the secret inputs. A script has no say in these."""
+        known: set[str] = set()
+        if inputs := self.journal.request.inputs:
+            note_secrets(known, self.policy.redacted(inputs)[1])
+        return known.union(self.policy.secrets)
+
+    def _running(self) -> Result:
+        return Result(id=self.record.id, status="running", usage=replace(self.journal.usage))
+
+    def to_record(self, result: Result | None = None) -> Record:
+        """The run's record, with no secret in it. With no `result`, its status is `running`."""
+        request, result = self.journal.request, self.redacted(result or self._running())
+        inputs = request.inputs and self.policy.redacted(request.inputs)[0]
+        code, inputs = redact([request.code, inputs], self.secrets | self.journal.hidden)
+        return replace(
+            self.record,
+            request=replace(request, code=code, inputs=inputs),
+            result=result,
+            ended_at=datetime.now(UTC) if result.status in ("ok", "error") else None,
+            sources=sorted(self.journal.sources),
+            writes=[],
+            approvals=[],
+        )
+
+    def redacted(self, result: Result) -> Result:
+        """A script chooses `journal.hidden`, so that is not applied to the record of its calls."""
+        if not (secrets := self.secrets | self.journal.hidden):
+            return result
+        error, warnings = result.error, result.warnings
+        stdout, stderr, value, error_texts, messages = redact(
+            [
+                result.stdout,
+                result.stderr,
+                result.result,
+                error and [error.message, error.hint],
+                [notice.message for notice in warnings],
+            ],
+            secrets,
+        )
+        reasons = redact([call.reason for call in result.calls], self.secrets)
+        return replace(
+            result,
+            stdout=stdout,
+            stderr=stderr,
+            result=value,
+            calls=[replace(c, reason=text) for c, text in zip(result.calls, reasons, strict=True)],
+            error=error and replace(error, message=error_texts[0], hint=error_texts[1]),
+            warnings=[replace(w, message=text) for w, text in zip(warnings, messages, strict=True)],
+        )

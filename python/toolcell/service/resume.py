@@ -1,0 +1,142 @@
+"""Runs a stored run again: to resume it, to apply its plan, or to replay it for an auditor.
+
+The caller has checked the grant. Functions raise Refused.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+
+from msgspec.structs import astuple, replace
+
+from toolcell.contract import Decision, Grant, Notice, Refused, Result, Usage
+from toolcell.limits import Limits
+from toolcell.record import Record, new_run_id
+from toolcell.runs.journal import Journal
+from toolcell.runs.policies import Policies, PolicyRuntime
+from toolcell.runs.run import Run
+from toolcell.service.records import load_journal, refusing, unpack, why_not_apply
+from toolcell.service.runner import Runner
+from toolcell.store import Store
+from toolcell.upstream import UpstreamError
+
+
+def _lowest(one: Limits, other: Limits) -> Limits:
+    values = map(min, astuple(one), astuple(other))
+    return Limits(**dict(zip(Limits.__struct_fields__, values, strict=True)))
+
+
+async def _require_servers(runtime: PolicyRuntime, servers: set[str]) -> None:
+    """An approval is good once, so it is not taken while its call is sure to fail."""
+    for server in sorted(servers & runtime.policy.servers.keys()):
+        try:
+            await runtime.upstreams.probe(server)
+        except UpstreamError:
+            raise Refused(503, f"the server {server!r} is down", retry_after=5) from None
+
+
+class Resumer:
+    """A run acts under the grant that started it, and under the policy that is now in force."""
+
+    def __init__(self, store: Store, policies: Policies, runner: Runner) -> None:
+        self._store, self._policies, self._runner = store, policies, runner
+
+    async def resume(
+        self,
+        record: Record,
+        caller: Grant,
+        decisions: Sequence[Decision] = (),
+        client_results: Mapping[str, str] | None = None,
+    ) -> Result:
+        refused = {one.call_id for one in decisions if not one.approve}
+        servers = {call.server for call in record.result.pending if call.call_id not in refused}
+        await _require_servers(self._policies.of_run(record.request), servers)
+        # Read once before the claim, so that a journal which cannot be read leaves the run paused.
+        if (journal := await load_journal(self._store, record.id)) is None:
+            raise Refused(409, "the run is not paused")
+
+        async def claim(run: Run) -> None:
+            with refusing():
+                lease, current, state = await run.store.resume(run.id, decisions, by=caller.subject)
+            run.journal = unpack(state)
+            run.record = replace(
+                current,
+                sandbox=run.record.sandbox,
+                policy_digest=run.policy.digest,
+                limits=_lowest(current.limits, run.policy.limits),
+            )
+            run.hold(lease)
+
+        run = Run(record, journal, self._policies, self._store, caller=caller, is_new=False)
+        run.client_results = client_results or {}
+        return await self._runner.start(run, claim).result()
+
+    async def apply(self, plan: Record, caller: Grant) -> Result:
+        """A new run, on fresh reads, in which each planned write is approved once."""
+        if problem := why_not_apply(plan, self._policies.of_run(plan.request).policy):
+            raise Refused(409, problem)
+        dry = await load_journal(self._store, plan.id)
+        planned = [entry for entry in dry.entries if entry.planned is not None] if dry else []
+        if dry is None or not planned:
+            raise Refused(409, "the dry run has no planned writes to apply")
+        servers = {entry.call.server for entry in planned if entry.call}
+        await _require_servers(self._policies.of_run(plan.request), servers)
+
+        policy = self._policies.of_run(plan.request).policy
+        request = replace(dry.request, mode="write")
+        journal = Journal(
+            request=request,
+            code=dry.code,
+            usage=Usage(engine=dry.usage.engine),
+            client_tools=dry.client_tools,
+            hidden=dry.hidden,
+            sources=dry.sources,
+            plan=[entry.digest for entry in planned],
+            applier=caller.subject,
+        )
+        record = Record(
+            id=new_run_id(),
+            created_at=datetime.now(UTC),
+            request=request,
+            grant=plan.grant,
+            policy_digest=policy.digest,
+            limits=_lowest(plan.limits, policy.limits),
+            result=plan.result,
+            applies=plan.id,
+        )
+
+        async def claim(run: Run) -> None:
+            with refusing():
+                await run.require_lease()
+
+        run = Run(record, journal, self._policies, self._store, caller=caller)
+        return await self._runner.start(run, claim).result()
+
+    async def replay(self, record: Record, caller: Grant) -> Result:
+        """Calls no tool and stores nothing."""
+        journal = await load_journal(self._store, record.id) if record.replayable else None
+        if journal is None:
+            raise Refused(409, 'only a run that ran to its end under record = "full" replays')
+        journal.usage.wall_ms = journal.usage.sandbox_ms = 0
+        before, recorded_on = record.result, record.sandbox
+        run = Run(
+            record,
+            journal,
+            self._policies,
+            self._store,
+            caller=caller,
+            is_new=False,
+            is_replay=True,
+        )
+        try:
+            result = run.redacted(await self._runner.start(run).result())
+        except asyncio.CancelledError:
+            run.cancel()
+            raise
+        same = (result.status, result.stdout) == (before.status, before.stdout)
+        if not same or result.result != before.result:
+            result.warnings.append(Notice("replay_differs", "The output is not the recorded one."))
+        if record.sandbox != recorded_on:
+            message = "The run was recorded on another build, so fuel and set order may differ."
+            result.warnings.append(Notice("other_build", message))
+        return result
