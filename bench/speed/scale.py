@@ -35,7 +35,7 @@ async def _work(cell: Toolcell, kind: str, size: int) -> object:
 
 
 async def _measure(kind: str, size: int, url: str) -> None:
-    import toolcell.upstream.upstream  # noqa: F401 (so that importing is not measured)
+    import toolcell.upstream.handshake  # noqa: F401 (so that importing is not measured)
 
     async with stage.embedded() as warm:
         await warm.execute("1")

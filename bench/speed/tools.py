@@ -15,10 +15,9 @@ from bench.speed.measure import Row, Timing, interleave, sampler, versus
 from toolcell import parse_policy
 from toolcell.limits import GIB
 from toolcell.masking import Masker
-from toolcell.upstream.endpoint import Endpoint
-from toolcell.upstream.handshake import establish
-from toolcell.upstream.link import Link
-from toolcell.upstream.streamable import StreamableLink
+from toolcell.upstream.connection import Connection
+from toolcell.upstream.handshake import handshake
+from toolcell.upstream.http import Endpoint, StreamableConnection
 
 _OURS, _THEIRS = ("execute_python", jobs.OURS), ("execute", jobs.FASTMCP)
 _FURTHER = 100
@@ -69,7 +68,7 @@ def _facts() -> tuple[str, dict[str, str]]:
     return orders[0]["id"], {"small": "open", "one call": answer, "50 pages": answer}
 
 
-async def _unparsed(link: Link, job: str) -> bool:
+async def _unparsed(link: Connection, job: str) -> bool:
     """The tool server's own share of a job. Says whether each reply ends with the right order."""
     asks: dict[int, dict[str, Any]]
     tool, asks = "search", {50_000: {"status": "open", "fields": jobs.FIELDS}}
@@ -92,11 +91,11 @@ async def _status(client: Client, id: str) -> object:
 
 
 @contextlib.asynccontextmanager
-async def _link(url: str) -> AsyncIterator[Link]:
+async def _link(url: str) -> AsyncIterator[Connection]:
     endpoint = Endpoint(parse_policy(stage.reading("orders", url)).servers["orders"], Masker(()))
-    link = StreamableLink(endpoint)
+    link = StreamableConnection(endpoint)
     try:
-        await establish(link, probe=True)
+        await handshake(link, probe=True)
         yield link
     finally:
         await link.close()

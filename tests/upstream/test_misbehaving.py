@@ -15,7 +15,7 @@ from tests.servers.launch import free_port
 from tests.upstream.connected import SECRET, connected
 from tests.waiting import until
 from toolcell.limits import KIB, MIB
-from toolcell.upstream import NotSent, TooLarge, Unanswered, framing, handshake, upstream, upstreams
+from toolcell.upstream import NotSent, TooLarge, Unanswered, handshake, messages, upstreams
 
 # The Python SDK puts a reply's id first, and the TypeScript SDK last.
 ID_FIRST = ('{"jsonrpc":"2.0","id":$ID,"result":', "}")
@@ -58,7 +58,7 @@ async def test_a_huge_reply_is_refused_without_being_held(client, ends):
 
 @either_end
 async def test_a_reply_with_no_end_in_sight_is_given_up(client, ends, monkeypatch):
-    monkeypatch.setattr(framing, "MAX_SKIPPED", MIB)
+    monkeypatch.setattr(messages, "MAX_SKIPPED", MIB)
     with pytest.raises((TooLarge, Unanswered), match=r"result over|no end|named no request"):
         await client.reply(*say(reply('"', ["x", 8 * MIB], ends=(ends[0], ""))), max_bytes=KIB)
 
@@ -138,7 +138,7 @@ async def test_a_large_paged_listing_with_broken_tools_keeps_the_rest(kind):
 async def test_endless_paging_is_reported_and_the_known_tools_stay(cursor):
     async with rogue.serving("stdio") as table, connected(table, relist=0.05) as client:
         await client.value("listing", {"cursor": cursor})
-        await until(lambda: "without end" in client.upstreams.down.get("rogue", ""))
+        await until(lambda: "never reaches the last page" in client.upstreams.down.get("rogue", ""))
         assert list(client.tools()) == ["ok"]
         await client.value("listing")
         await until(lambda: not client.upstreams.down)
@@ -208,7 +208,7 @@ async def test_a_server_that_hangs_is_replaced(monkeypatch):
             for each in set(psutil.Process().children()) - before
             if each.cmdline()[-1:] == [rogue.__file__]
         )
-        monkeypatch.setattr(upstream, "LIST_TIMEOUT", 0.2)
+        monkeypatch.setattr(upstreams, "LIST_TIMEOUT", 0.2)
         child.suspend()
         await until(lambda: client.upstreams.down)
         monkeypatch.undo()

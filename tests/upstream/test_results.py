@@ -72,7 +72,7 @@ def test_no_content_is_none():
 def test_an_error_always_says_something():
     assert read({"isError": True}).error == "the tool failed and gave no reason"
     assert read({"isError": True, "structuredContent": {"code": 7}}).error == '{"code": 7}'
-    assert "more input" in read({"resultType": "input_required", "requestState": "s"}).error
+    assert "user input" in read({"resultType": "input_required", "requestState": "s"}).error
 
 
 def test_a_long_error_is_masked_before_it_is_cut():

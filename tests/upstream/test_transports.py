@@ -10,7 +10,7 @@ from tests.servers.launch import KINDS, Shop
 from tests.upstream.connected import SECRET, connected
 from tests.waiting import until
 from toolcell.limits import KIB, MIB
-from toolcell.upstream import NotSent, TooLarge, Unanswered, links
+from toolcell.upstream import NotSent, TooLarge, Unanswered, connection
 
 
 def only(*kinds):
@@ -236,7 +236,7 @@ async def test_tenants_never_share_a_session(client):
 
 @only("http-legacy", "sse")
 async def test_tenant_sessions_are_bounded(server, monkeypatch):
-    monkeypatch.setattr(links, "MAX_TENANT_LINKS", 2)
+    monkeypatch.setattr(connection, "MAX_TENANT_CONNECTIONS", 2)
     async with connected(server.toml()) as client:
         first, second = await session_of(client, "a"), await session_of(client, "b")
         await session_of(client, "c")
@@ -259,7 +259,7 @@ async def test_tenant_sessions_are_bounded(server, monkeypatch):
 
 @only("http-legacy")
 async def test_idle_tenant_sessions_are_closed(server, monkeypatch):
-    monkeypatch.setattr(links, "IDLE_TIMEOUT", 0)
+    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0)
     async with connected(server.toml(), relist=0.05) as client:
         main, first = await session_of(client, None), await session_of(client, "a")
 

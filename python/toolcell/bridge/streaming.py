@@ -1,13 +1,15 @@
 """The text that a streaming caller has seen, over all of the model's turns."""
 
+from collections.abc import Callable
+
 from toolcell.bridge.fenced import FenceFilter
-from toolcell.bridge.steps import Emit, ModelText
+from toolcell.bridge.steps import ModelText, Step
 
 
 class StreamedText:
     """Joins the text of all turns: it is sent before we know whether its turn is the last."""
 
-    def __init__(self, emit: Emit) -> None:
+    def __init__(self, emit: Callable[[Step], None]) -> None:
         self._emit = emit
         self._content: list[str] = []
         self.new_turn(fenced=False, hidden=False)

@@ -1,7 +1,7 @@
 """How a call can fail, sorted by what is known about its effect.
 
-Inside this package a message is a predicate, such as "closed the connection". It gets its
-subject, the server's name, on the way out.
+Messages are written without a subject, as in "closed the connection". `ServerClient` puts the
+server's name in front before an error leaves this package.
 """
 
 
@@ -10,7 +10,7 @@ class UpstreamError(Exception):
 
 
 class NotSent(UpstreamError):
-    """The tool certainly did not run: the call never left, or was refused at the door."""
+    """The tool certainly did not run: the call was never sent, or the server refused it."""
 
 
 class Unanswered(UpstreamError):
@@ -22,12 +22,12 @@ class TooLarge(UpstreamError):
 
 
 class Unreachable(NotSent):
-    """The connection was already gone. A new one may work."""
+    """The connection was already closed. A new one may work."""
 
 
-class Misunderstood(NotSent):
-    """The server could not place the request. It may be another version of itself by now."""
+class Unrecognized(NotSent):
+    """The server answered HTTP 400 or 404. It may have restarted with another protocol version."""
 
 
-class Broken(Unanswered):
-    """The connection went while the call was on it. A new one may work."""
+class ConnectionLost(Unanswered):
+    """The connection closed during the call. A new one may work."""

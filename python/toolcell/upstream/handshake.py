@@ -1,4 +1,4 @@
-"""Agree on a protocol version. The SDK leads, and a link carries its messages."""
+"""Negotiate a protocol version, by running the MCP SDK's handshake over one of our connections."""
 
 import asyncio
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from mcp import ClientSession, MCPError
 from mcp.client._probe import negotiate_auto
 from mcp.shared.dispatcher import CallOptions, Dispatcher
 
-from toolcell.upstream.errors import Broken, NotSent, Unanswered, Unreachable, UpstreamError
-from toolcell.upstream.link import Link
+from toolcell.upstream.connection import Connection
+from toolcell.upstream.errors import ConnectionLost, NotSent, Unanswered, Unreachable, UpstreamError
 from toolcell.upstream.messages import ANY_RESPONSE, decode, result_of
 
 HANDSHAKE_TIMEOUT = 60
@@ -19,12 +19,12 @@ HANDSHAKE_TIMEOUT = 60
 _CLIENT = types.Implementation(name="toolcell", version=version("toolcell"))
 
 
-class _Carrier:
+class _SdkDispatcher:
     """The sending half of the SDK's dispatcher, which is all that a handshake uses."""
 
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self.envelope: dict[str, Any] | None = None
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.stateless_meta: dict[str, Any] | None = None
 
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions
@@ -32,41 +32,43 @@ class _Carrier:
         probing = method == "server/discover"
         try:
             async with asyncio.timeout(opts.get("timeout")):
-                frame = await self._link.request(method, params, headers=opts.get("headers", {}))
+                frame = await self._connection.request(
+                    method, params, headers=opts.get("headers", {})
+                )
             response = decode(frame, ANY_RESPONSE)
-        except Broken as error:
+        except ConnectionLost as error:
             if probing:
                 raise Unanswered(f'{error} (an old server may need protocol = "legacy")') from None
             raise
         except (UpstreamError, TimeoutError) as error:
             if probing and not isinstance(error, Unreachable):
-                # The SDK takes this as the sign of an older server.
+                # The SDK falls back to `initialize` on this error.
                 raise MCPError(types.METHOD_NOT_FOUND, str(error)) from None
             raise
         if failure := response.error:
             raise MCPError(failure.code, failure.message, failure.data)
         if probing and params:
-            self.envelope = params["_meta"]
+            self.stateless_meta = params["_meta"]
         return result_of(response)
 
     async def notify(
         self, method: str, params: Mapping[str, Any] | None, opts: CallOptions
     ) -> None:
-        self._link.version = opts.get("headers", {}).get("mcp-protocol-version")
-        await self._link.notify(method, params)
+        self._connection.version = opts.get("headers", {}).get("mcp-protocol-version")
+        await self._connection.notify(method, params)
 
 
-async def establish(link: Link, *, probe: bool) -> None:
-    """Open a link and make it ready for requests, or close it and raise NotSent."""
-    carrier = _Carrier(link)
-    session = ClientSession(dispatcher=cast(Dispatcher[Any], carrier), client_info=_CLIENT)
+async def handshake(connection: Connection, *, probe: bool) -> None:
+    """Open a connection and make it ready for requests, or close it and raise NotSent."""
+    dispatcher = _SdkDispatcher(connection)
+    session = ClientSession(dispatcher=cast(Dispatcher[Any], dispatcher), client_info=_CLIENT)
     try:
         try:
             async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                await link.open()
+                await connection.open()
                 await (negotiate_auto(session) if probe else session.initialize())
         except BaseException:
-            await link.close()
+            await connection.close()
             raise
     except TimeoutError:
         raise NotSent(f"did not finish the handshake within {HANDSHAKE_TIMEOUT}s") from None
@@ -75,7 +77,7 @@ async def establish(link: Link, *, probe: bool) -> None:
     except (MCPError, RuntimeError) as error:
         raise NotSent(f"failed the handshake: {error}") from None
     except ValueError:
-        # The validator's own message shortens values, which would cut a secret out of the mask.
+        # The validator's message truncates values, and a truncated secret would not be masked.
         raise NotSent("failed the handshake: its answer does not follow the protocol") from None
-    link.version = session.protocol_version
-    link.envelope = carrier.envelope if session.discover_result else None
+    connection.version = session.protocol_version
+    connection.stateless_meta = dispatcher.stateless_meta if session.discover_result else None

@@ -1,37 +1,29 @@
 """Read a server's tools, within bounds, and keep the usable ones."""
 
 import asyncio
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from mcp.shared.inbound import (
-    MCP_NAME_HEADER,
-    encode_header_value,
-    find_invalid_x_mcp_header,
-    mcp_param_headers,
-    x_mcp_header_map,
-)
 from msgspec import Raw, Struct
 
 from toolcell.contract import MAX_NESTING, ToolSpec, nests_deeper
 from toolcell.limits import MIB, show_size
 from toolcell.masking import Masker
+from toolcell.upstream.connection import Connection, Mirrored
 from toolcell.upstream.errors import TooLarge, Unanswered
-from toolcell.upstream.link import Link
-from toolcell.upstream.messages import Response, decode, result_of
+from toolcell.upstream.messages import RpcResponse, decode, result_of
 
 MAX_TOOLS = 10_000
 MAX_PAGES = 1000
 MAX_LISTING = 32 * MIB
 
 
-class _Page(Struct, rename="camel"):
+class _ToolsPage(Struct, rename="camel"):
     tools: list[Raw]
     next_cursor: str | None = None
 
 
-class _Definition(Struct, rename="camel"):
+class _ToolDefinition(Struct, rename="camel"):
     name: str
     description: str | None = None
     input_schema: dict[str, Any] | None = None
@@ -39,33 +31,22 @@ class _Definition(Struct, rename="camel"):
     annotations: Any = None
 
 
-_PAGE = msgspec.json.Decoder(Response[_Page])
-_DEFINITION = msgspec.json.Decoder(_Definition)
+_PAGE = msgspec.json.Decoder(RpcResponse[_ToolsPage])
+_DEFINITION = msgspec.json.Decoder(_ToolDefinition)
 
 
-class Listing(Struct, frozen=True):
-    """A server's tools by name. `skipped` says what was wrong with each of the others.
-
-    It was parsed from `definitions`, with `secrets` masked.
-    """
+class ToolListing(Struct, frozen=True):
+    """A server's tools by name, as parsed from `definitions` with `secrets` masked."""
 
     definitions: list[Raw]
     stateless: bool
     secrets: frozenset[str]
-    tools: dict[str, ToolSpec]
-    mirrored: dict[str, dict[tuple[str, ...], str]]
-    skipped: list[str]
-
-    def is_wrapped(self, tool: str) -> bool:
-        """Whether the tool's structured content is an SDK's wrapper around the real value."""
-        spec = self.tools.get(tool)
-        properties = spec.output_schema.get("properties") if spec and spec.output_schema else None
-        return isinstance(properties, dict) and list(properties) == ["result"]
-
-    def routing_headers(self, tool: str, arguments: Mapping[str, Any]) -> dict[str, str]:
-        """The headers in which the stateless protocol repeats parts of a call."""
-        mirrored = mcp_param_headers(self.mirrored.get(tool, {}), arguments)
-        return {MCP_NAME_HEADER: encode_header_value(tool), **mirrored}
+    tools: dict[str, ToolSpec] = {}
+    mirrored: dict[str, Mirrored] = {}
+    wrapped: set[str] = set()
+    """Tools whose structured content is an SDK's `{"result": ...}` around the real value."""
+    skipped: list[str] = []
+    """What was wrong with each tool that was left out."""
 
 
 def _spec(source: bytes) -> ToolSpec:
@@ -81,9 +62,11 @@ def _spec(source: bytes) -> ToolSpec:
     )
 
 
-def parse_tools(definitions: list[Raw], stateless: bool, masker: Masker) -> Listing:
-    listing = Listing(definitions, stateless, masker.secrets, {}, {}, [])
-    disputed = set()
+def parse_tools(definitions: list[Raw], stateless: bool, masker: Masker) -> ToolListing:
+    from mcp.shared.inbound import find_invalid_x_mcp_header, x_mcp_header_map  # slow to import
+
+    listing = ToolListing(definitions, stateless, masker.secrets)
+    conflicting = set()
     for number, definition in enumerate(definitions, 1):
         source = masker.json(bytes(definition))
         try:
@@ -96,42 +79,48 @@ def parse_tools(definitions: list[Raw], stateless: bool, masker: Masker) -> List
             listing.skipped.append(f"tool {number}: {error}")
             continue
         if listing.tools.setdefault(spec.name, spec) != spec:
-            disputed.add(spec.name)
-    for name in sorted(disputed):
+            conflicting.add(spec.name)
+    for name in sorted(conflicting):
         del listing.tools[name]
         listing.skipped.append(f"{name} has two different definitions")
+    for name, spec in listing.tools.items():
+        properties = (spec.output_schema or {}).get("properties")
+        if isinstance(properties, dict) and list(properties) == ["result"]:
+            listing.wrapped.add(name)
     return listing
 
 
-async def _fetch(link: Link) -> list[Raw]:
+async def _fetch(connection: Connection) -> list[Raw]:
     definitions: list[Raw] = []
     cursors: set[str] = set()
     params: dict[str, str] = {}
-    room = MAX_LISTING
+    remaining = MAX_LISTING
     while True:
-        frame = await link.request("tools/list", params, cap=room)
-        room -= len(frame)
+        frame = await connection.request("tools/list", params, cap=remaining)
+        remaining -= len(frame)
         page = result_of(decode(frame, _PAGE))
         definitions += page.tools
-        if room < 0:
+        if remaining < 0:
             raise TooLarge
         if len(definitions) > MAX_TOOLS:
             raise Unanswered(f"lists more than {MAX_TOOLS:,} tools")
         if not page.next_cursor:
             return definitions
         if page.next_cursor in cursors or len(cursors) + 1 >= MAX_PAGES:
-            raise Unanswered("pages its list of tools without end")
+            raise Unanswered("never reaches the last page of its list of tools")
         cursors.add(page.next_cursor)
         params = {"cursor": page.next_cursor}
 
 
-async def list_tools(link: Link, known: Listing | None, masker: Masker) -> Listing:
-    """The server's tools: `known` itself if no byte of them differs. Raises UpstreamError."""
+async def list_tools(
+    connection: Connection, known: ToolListing | None, masker: Masker
+) -> ToolListing:
+    """The server's tools: `known` itself if they are unchanged. Raises UpstreamError."""
     try:
-        definitions = await _fetch(link)
+        definitions = await _fetch(connection)
     except TooLarge:
         raise Unanswered(f"lists more than {show_size(MAX_LISTING)} of tools") from None
-    stateless = link.envelope is not None
+    stateless = connection.stateless_meta is not None
     if known and known.stateless == stateless and known.definitions == definitions:
         return known
     return await asyncio.to_thread(parse_tools, definitions, stateless, masker)

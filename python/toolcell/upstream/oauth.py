@@ -12,7 +12,7 @@ from toolcell.policy import OAuth
 from toolcell.upstream.errors import NotSent
 
 
-class Tokens:
+class OAuthTokens:
     """One server's tokens."""
 
     def __init__(self, url: str, oauth: OAuth, masker: Masker) -> None:
@@ -31,8 +31,8 @@ class Tokens:
     async def send(
         self, attempt: Callable[[str], Awaitable[aiohttp.ClientResponse]]
     ) -> aiohttp.ClientResponse:
-        """Call `attempt` with an Authorization value; again only if the server refuses that."""
-        # The SDK's flow speaks httpx2, so it is shown a stand-in for the request and the refusal.
+        """Call `attempt` with an Authorization value; with a new one if the server refuses it."""
+        # The SDK's flow takes httpx2 objects, so it gets copies of the request and the refusal.
         async with aclosing(self._auth.async_auth_flow(httpx2.Request("POST", self._url))) as flow:
             try:
                 request = await anext(flow)

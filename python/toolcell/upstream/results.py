@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from toolcell.masking import Masker
 from toolcell.upstream.errors import Unanswered
-from toolcell.upstream.messages import Response, decode, result_of
+from toolcell.upstream.messages import RpcResponse, decode, result_of
 from toolcell.upstream.slices import is_long_list, unescape
 
 MAX_ERROR = 4000
@@ -30,18 +30,18 @@ class _Resource(Struct, rename="camel", gc=False):
     blob: str | None = None
 
 
-class _Block(Struct, rename="camel", gc=False):
+class _ContentBlock(Struct, rename="camel", gc=False):
     type: str
     mime_type: str | None = None
     uri: str | None = None
-    # Left as it came, since beside structured content it is a copy that nobody reads.
+    # Not decoded: beside structured content, the text is an unused copy of it.
     text: Raw = Raw(_NULL)
     data: Raw = Raw(_NULL)
     resource: _Resource | None = None
 
 
-class _Result(Struct, rename="camel"):
-    content: list[_Block] | None = None
+class _CallResult(Struct, rename="camel"):
+    content: list[_ContentBlock] | None = None
     structured_content: Raw = Raw(_NULL)
     is_error: bool | None = None
     result_type: str | None = None
@@ -51,17 +51,17 @@ class _Wrapper(Struct, forbid_unknown_fields=True):
     result: Raw
 
 
-_RESPONSE = msgspec.json.Decoder(Response[_Result])
+_RESPONSE = msgspec.json.Decoder(RpcResponse[_CallResult])
 _WRAPPER = msgspec.json.Decoder(_Wrapper)
 _RAW = msgspec.json.Decoder(Raw)
 _STRING = msgspec.json.Decoder(str)
 
 
-def _first(value: Raw) -> bytes:
+def _first_byte(value: Raw) -> bytes:
     return bytes(memoryview(value)[:1])
 
 
-def _held_json(text: bytes) -> bytes | None:
+def _embedded_json(text: bytes) -> bytes | None:
     if not (opening := _CONTAINER.match(text)):
         return None
     text = text[opening.end() :].rstrip(b" \t\r\n")
@@ -74,12 +74,12 @@ def _held_json(text: bytes) -> bytes | None:
 def decode_text(text: str) -> bytes:
     """JSON for a tool's text: the object or array that it holds, or else the string itself."""
     encoded = text.encode("utf-8", "replace")
-    return _held_json(encoded) or msgspec.json.encode(encoded.decode())
+    return _embedded_json(encoded) or msgspec.json.encode(encoded.decode())
 
 
-def _plain(value: Raw, parse: bool) -> bytes:
-    held = _held_json(unescape(value)) if parse and _first(value) == b'"' else None
-    return held or bytes(value)
+def _json_of(value: Raw, parse: bool) -> bytes:
+    embedded = _embedded_json(unescape(value)) if parse and _first_byte(value) == b'"' else None
+    return embedded or bytes(value)
 
 
 def _unwrap(value: Raw) -> Raw:
@@ -89,7 +89,7 @@ def _unwrap(value: Raw) -> Raw:
         return value
 
 
-def _describe(block: _Block) -> dict[str, object]:
+def _describe(block: _ContentBlock) -> dict[str, object]:
     fields: dict[str, object]
     if resource := block.resource:
         mime_type = resource.mime_type
@@ -101,21 +101,23 @@ def _describe(block: _Block) -> dict[str, object]:
     return {"type": block.type, "mime_type": mime_type, **present}
 
 
-def _value(result: _Result, wrapped: bool, parse: bool) -> bytes:
-    if _first(structured := result.structured_content) != b"n":
-        return _plain(_unwrap(structured) if wrapped else structured, parse)
+def _value(result: _CallResult, wrapped: bool, parse: bool) -> bytes:
+    if _first_byte(structured := result.structured_content) != b"n":
+        return _json_of(_unwrap(structured) if wrapped else structured, parse)
     if not (blocks := result.content):
         return _NULL
     if any(block.type != "text" for block in blocks):
         return msgspec.json.encode([_describe(block) for block in blocks])
-    values = [_plain(block.text, parse) for block in blocks]
+    values = [_json_of(block.text, parse) for block in blocks]
     return values[0] if len(values) == 1 else b"[%b]" % b",".join(values)
 
 
-def _complaint(result: _Result) -> str:
+def _error_text(result: _CallResult) -> str:
     blocks = result.content or ()
-    text = "\n".join(_STRING.decode(block.text) for block in blocks if _first(block.text) == b'"')
-    if text or _first(result.structured_content) == b"n":
+    text = "\n".join(
+        _STRING.decode(block.text) for block in blocks if _first_byte(block.text) == b'"'
+    )
+    if text or _first_byte(result.structured_content) == b"n":
         return text
     return bytes(result.structured_content).decode()
 
@@ -124,15 +126,15 @@ def read_reply(frame: bytes, *, wrapped: bool, parse: bool, masker: Masker) -> R
     """Decode the reply to a `tools/call`. Raises Unanswered if it is malformed.
 
     `wrapped` says that the tool's output schema is an SDK's `{"result": ...}` wrapper, and
-    `parse` that text which holds JSON stands for that JSON.
+    `parse` that text which holds a JSON object or array is returned as that JSON.
     """
     response = decode(frame, _RESPONSE)
     if response.error:
         error = response.error.message
     elif (result := result_of(response)).is_error:
-        error = _complaint(result)
+        error = _error_text(result)
     elif result.result_type not in (None, "complete"):
-        error = "the tool asked for more input or a later visit, which a script cannot give"
+        error = "the tool asked for user input or to be polled later, which Toolcell cannot do"
     else:
         return Reply(masker.json(_value(result, wrapped, parse)))
     error = masker.text(error) or "the tool failed and gave no reason"

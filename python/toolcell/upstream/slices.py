@@ -1,7 +1,7 @@
 """Work on a large JSON text a slice at a time.
 
 A parser holds the interpreter's lock for a whole call, so a worker thread alone would not keep
-the event loop running. Between slices the lock is let go.
+the event loop running. The lock is released between slices.
 """
 
 import re
@@ -22,7 +22,7 @@ _BETWEEN_OBJECTS = re.compile(rb"\}(?=,\s{0,16}\{)")
 
 
 def _slices(data: memoryview, boundary: re.Pattern[bytes]) -> Iterator[bytes]:
-    """The parts of `data`, less the comma that follows each chosen boundary."""
+    """The parts of `data`, without the comma that follows each chosen boundary."""
     start = 0
     while match := boundary.search(data, start + SLICE, start + 2 * SLICE):
         yield bytes(data[start : match.end()])
@@ -38,10 +38,10 @@ def unescape(string: Raw) -> bytes:
 
 
 def is_long_list(text: bytes) -> bool:
-    """Whether this UTF-8 is a well-formed JSON array of many objects. False proves nothing.
+    """Whether this UTF-8 is a well-formed JSON array of many objects. False means unknown.
 
-    Runs of items that are each well-formed stay so when joined by commas. A cut that falls
-    anywhere but between two items leaves a slice that does not parse.
+    If every slice parses as a list of items, so does the whole. A cut anywhere but between two
+    items gives a slice that does not parse.
     """
     if len(text) <= SLICE or not (text.startswith(b"[") and text.endswith(b"]")):
         return False

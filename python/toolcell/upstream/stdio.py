@@ -14,8 +14,8 @@ from toolcell.limits import KIB, MIB
 from toolcell.masking import Masker
 from toolcell.policy import Server
 from toolcell.sse import feed_lines
+from toolcell.upstream.connection import Headers, RpcRequest, SharedStreamConnection
 from toolcell.upstream.errors import NotSent, Unreachable, UpstreamError
-from toolcell.upstream.link import Headers, Outgoing, SharedStream
 
 log = structlog.get_logger("toolcell.upstream")
 
@@ -25,7 +25,7 @@ _MAX_LOG_LINES_A_SECOND = 100
 _STDIN, _STDOUT = 0, 1
 
 
-class _Diagnostics:
+class _StderrLog:
     """A server's standard error, masked, as log events."""
 
     def __init__(self, server: str, masker: Masker) -> None:
@@ -46,7 +46,7 @@ class _Diagnostics:
             self._second, self._logged = second, 0
         if self._logged < _MAX_LOG_LINES_A_SECOND:
             self._logged += 1
-            # A cut could fall inside a secret, whose first part would then not be recognised.
+            # A truncated line could end in part of a secret, which would not be masked.
             whole = len(line) < _MAX_LOG_LINE
             self.last = (
                 self._masker.line(line.decode("utf-8", "replace")) if whole else "(too long)"
@@ -54,20 +54,16 @@ class _Diagnostics:
             log.info("server_stderr", server=self._server, line=self.last)
 
 
-class StdioLink(SharedStream, asyncio.SubprocessProtocol):
+class StdioConnection(SharedStreamConnection, asyncio.SubprocessProtocol):
     """The process, and its three pipes."""
 
     def __init__(self, server: Server, masker: Masker) -> None:
         super().__init__()
         self._server = server
-        self._stderr = _Diagnostics(server.name, masker)
+        self._stderr = _StderrLog(server.name, masker)
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
-        self._deaf = False
-
-    @property
-    def private(self) -> bool:
-        return False
+        self._ignore_output = False
 
     def check_headers(self, headers: Headers) -> None:
         raise NotSent(f"runs on stdio, which cannot carry the header {next(iter(headers))!r}")
@@ -89,7 +85,7 @@ class StdioLink(SharedStream, asyncio.SubprocessProtocol):
         self._process = cast(asyncio.SubprocessTransport, transport)
         self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(_STDIN))
 
-    async def _send(self, request: Outgoing) -> None:
+    async def _send(self, request: RpcRequest) -> None:
         await self._post(request.body)
 
     async def _post(self, body: bytes) -> None:
@@ -102,27 +98,28 @@ class StdioLink(SharedStream, asyncio.SubprocessProtocol):
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd != _STDOUT:
             feed_lines(data, self._stderr.add, self._stderr.end)
-        elif not self._deaf:
+        elif not self._ignore_output:
             try:
-                feed_lines(data, self._inbox.add, self._inbox.end)
+                feed_lines(data, self._reader.add, self._reader.end)
             except UpstreamError as error:
-                self._deaf = True
-                self._break(str(error))
+                self._ignore_output = True
+                self._fail_all(str(error))
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd in (_STDIN, _STDOUT):
-            self.lose("has exited")
+            self.mark_lost("has exited")
         if fd == _STDOUT:
-            self._soon(self._await_last_words())
+            self._spawn(self._finish_after_output())
 
     def process_exited(self) -> None:
         self._exited.set()
-        self.lose("has exited")
-        # Now, while the group's id cannot yet be another's.
+        self.mark_lost("has exited")
+        # Kill its process group now, before the system can reuse the id.
         self._signal(force=True)
-        self._soon(self._await_last_words())
+        self._spawn(self._finish_after_output())
 
-    async def _await_last_words(self) -> None:
+    async def _finish_after_output(self) -> None:
+        # Give the pipes time to deliver the last replies and error lines.
         await asyncio.sleep(0.25)
         self.connection_lost(None)
 
@@ -131,10 +128,10 @@ class StdioLink(SharedStream, asyncio.SubprocessProtocol):
         self._stderr.end()
         status = self._process.get_returncode()
         reason = "closed its output" if status is None else f"exited with status {status}"
-        # Once it has served calls, what it printed may be about another tenant's.
+        # Only during the handshake: later output may be about another tenant's call.
         if self._stderr.last and self.version is None:
             reason += f": {self._stderr.last}"
-        self._break(reason)
+        self._fail_all(reason)
         self.lost = reason
 
     def _signal(self, *, force: bool) -> None:
@@ -150,8 +147,8 @@ class StdioLink(SharedStream, asyncio.SubprocessProtocol):
             await asyncio.wait_for(self._exited.wait(), seconds)
         return self._exited.is_set()
 
-    async def _shut(self) -> None:
-        self._break("was disconnected")
+    async def _close_transport(self) -> None:
+        self._fail_all("was disconnected")
         if not self._process:
             return
         try:

@@ -31,7 +31,7 @@ from toolcell.policy.draft import draft, read_mcp_config
 from toolcell.script import TooComplex, prepare
 from toolcell.sse import feed_lines
 from toolcell.upstream import UpstreamError
-from toolcell.upstream.framing import Events, Inbox
+from toolcell.upstream.messages import McpEventParser, MessageReader
 from toolcell.upstream.results import read_reply
 
 # Each gives a word for how the input ended.
@@ -103,9 +103,9 @@ def _pieces(data, size):
 
 async def _frame(pieces, events):
     others = []
-    inbox = Inbox(others.append, shared=True)
+    inbox = MessageReader(others.append, shared=True)
     waiting = [inbox.expect(request, 1000) for request in (1, 2)]
-    stream = Events(inbox, others.append)
+    stream = McpEventParser(inbox, others.append)
     try:
         for piece in pieces:
             stream.feed(piece) if events else feed_lines(piece, inbox.add, inbox.end)

@@ -1,4 +1,4 @@
-"""The 2024 HTTP+SSE transport: messages go up as POSTs, and all replies come down one GET."""
+"""The 2024 HTTP+SSE transport: messages are POSTed, and all replies arrive on one GET."""
 
 import asyncio
 from collections.abc import Mapping
@@ -6,45 +6,45 @@ from collections.abc import Mapping
 import aiohttp
 from yarl import URL
 
-from toolcell.upstream.endpoint import Endpoint, check_headers, next_chunk, short_body, status_error
+from toolcell.upstream.connection import Headers, RpcRequest, SharedStreamConnection
 from toolcell.upstream.errors import NotSent, Unreachable, UpstreamError
-from toolcell.upstream.framing import Events
-from toolcell.upstream.link import Headers, Outgoing, SharedStream
+from toolcell.upstream.http import Endpoint, check_headers, next_chunk, short_body, status_error
+from toolcell.upstream.messages import McpEventParser
 
 
-class SseLink(SharedStream):
-    """The event stream, and the address that it named for messages."""
+class SseConnection(SharedStreamConnection):
+    """The event stream, and the URL that it named for messages."""
+
+    stateful = True
 
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__()
         self._endpoint = endpoint
         self._messages: URL | None = None
         self._stream: aiohttp.ClientResponse | None = None
-        self._settled = asyncio.Event()
-
-    @property
-    def private(self) -> bool:
-        return True
+        self._ready = asyncio.Event()
 
     def check_headers(self, headers: Headers) -> None:
         check_headers(headers)
 
     async def open(self) -> None:
         accept = {"Accept": "text/event-stream", "Cache-Control": "no-store"}
-        url, self._stream = await self._endpoint.find("GET", self._endpoint.url, accept)
+        url, self._stream = await self._endpoint.send_following_redirects(
+            "GET", self._endpoint.url, accept
+        )
         if self._stream.status != 200:
             raise status_error(self._stream)
-        self._soon(self._read(url, self._stream))
-        await self._settled.wait()
+        self._spawn(self._read(url, self._stream))
+        await self._ready.wait()
         if self.lost:
             raise NotSent(self.lost)
 
     async def _read(self, url: URL, stream: aiohttp.ClientResponse) -> None:
         def on_endpoint(reference: str) -> None:
             self._messages = self._messages or self._endpoint.resolve(url, reference)
-            self._settled.set()
+            self._ready.set()
 
-        events = Events(self._inbox, on_endpoint)
+        events = McpEventParser(self._reader, on_endpoint)
         reason = "closed its event stream"
         try:
             while chunk := await next_chunk(stream):
@@ -53,10 +53,10 @@ class SseLink(SharedStream):
             reason = str(error)
         finally:
             stream.close()
-            self._break(reason)
-            self._settled.set()
+            self._fail_all(reason)
+            self._ready.set()
 
-    async def _send(self, request: Outgoing) -> None:
+    async def _send(self, request: RpcRequest) -> None:
         await self._post(request.body, request.headers, request.write)
 
     async def _post(
@@ -67,12 +67,12 @@ class SseLink(SharedStream):
         async with await sent as response:
             await short_body(response)
             if response.status in (404, 410):
-                self.lose("has ended the session")
+                self.mark_lost("has ended the session")
                 raise Unreachable("has ended the session")
             if response.status >= 300:
                 raise status_error(response)
 
-    async def _shut(self) -> None:
-        self._break("was disconnected")
+    async def _close_transport(self) -> None:
+        self._fail_all("was disconnected")
         if self._stream:
             self._stream.close()

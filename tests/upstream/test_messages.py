@@ -5,8 +5,7 @@ import pytest
 from toolcell.limits import KIB, MIB
 from toolcell.sse import read_events
 from toolcell.upstream import TooLarge
-from toolcell.upstream.framing import Events, Inbox
-from toolcell.upstream.messages import reply_id
+from toolcell.upstream.messages import McpEventParser, MessageReader, reply_id
 
 STREAM = (
     '\ufeffdata: {"method":"first"}\n\n: a comment\nevent: other\ndata: {"id":1,"result":0}\n\n'
@@ -18,9 +17,9 @@ STREAM = (
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 1000])
 async def test_events_do_not_depend_on_line_endings_or_on_how_bytes_arrive(ending, size):
     heard = []
-    inbox = Inbox(heard.append, shared=True)
-    reply = inbox.expect(1, KIB)
-    events = Events(inbox)
+    reader = MessageReader(heard.append, shared=True)
+    reply = reader.expect(1, KIB)
+    events = McpEventParser(reader)
     data = STREAM.replace("\n", ending).encode()
     for start in range(0, len(data), size):
         events.feed(data[start : start + size])
@@ -30,9 +29,9 @@ async def test_events_do_not_depend_on_line_endings_or_on_how_bytes_arrive(endin
 
 
 async def test_a_reply_is_held_to_its_own_callers_cap_before_it_ends():
-    inbox = Inbox(print, shared=True)
-    small, large = inbox.expect(1, KIB), inbox.expect(2, 100 * MIB)
-    inbox.add(b'{"id":1,"result":"' + b"x" * MIB)
+    reader = MessageReader(print, shared=True)
+    small, large = reader.expect(1, KIB), reader.expect(2, 100 * MIB)
+    reader.add(b'{"id":1,"result":"' + b"x" * MIB)
     assert isinstance(small.result(), TooLarge)
     assert not large.done()
 
