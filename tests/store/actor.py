@@ -8,7 +8,7 @@ import sys
 
 from tests.store.samples import Quota, record, running, write
 from tests.waiting import until
-from toolcell.store import QuotaExceeded, Store, StoreError, Unavailable, quotas
+from toolcell.store import QuotaExceeded, Store, StoreError, Unavailable, writes
 
 
 def say(*words):
@@ -36,31 +36,31 @@ async def crowd(url):
     say(int(won), granted)
 
 
-async def harm(url, name, point):
+async def signal_self(url, name, point):
     """Send this process a signal inside the intent's transaction, or just after its commit."""
 
-    def strike():
+    def send_signal():
         # Aimed at this thread: with os.kill it could run on and commit before it is stopped.
         signal.raise_signal(signal.Signals[name])
 
     async with Store(url, lease=2) as store:
         run, lease = await running(store, key="k")
         say(run.id)
-        use, wait = quotas.use, store._database.wait
+        use, wait = writes.use_quotas, store._database.wait
 
-        def use_then_strike(*arguments):
+        def use_then_send_signal(*arguments):
             use(*arguments)
-            strike()
+            send_signal()
 
-        async def wait_then_strike(job, *size):
+        async def wait_then_send_signal(job, *size):
             store._database.wait = wait
             await wait(job, *size)
-            strike()
+            send_signal()
 
         if point == "inside":
-            quotas.use = use_then_strike
+            writes.use_quotas = use_then_send_signal
         else:
-            store._database.wait = wait_then_strike
+            store._database.wait = wait_then_send_signal
         try:
             await store.log_write_intent(lease, write(), quotas=[Quota(count=1)])
             say("send")

@@ -5,12 +5,12 @@ import pytest
 from tests.databases import connect, outage, sql
 from tests.store.samples import ended, record, running, write
 from tests.waiting import until
-from toolcell.store import Store, Unavailable, database, engines
+from toolcell.store import Store, Unavailable, connections, database
 
 
 @pytest.fixture(autouse=True)
-def impatient(monkeypatch):
-    monkeypatch.setattr(engines, "BUSY_SECONDS", 0.2)
+def short_timeouts(monkeypatch):
+    monkeypatch.setattr(connections, "BUSY_SECONDS", 0.2)
 
 
 async def test_an_outage_refuses_writes_and_loses_nothing(store, store_url):
@@ -44,17 +44,17 @@ async def test_a_lease_lapses_in_an_outage_and_an_idle_store_recovers(replica, s
     assert (losses, lease.valid()) == (["lost"], False)
 
 
-async def test_a_held_up_result_replaces_the_interruption(store, replica, store_url, monkeypatch):
+async def test_a_delayed_result_replaces_the_interruption(store, replica, store_url, monkeypatch):
     run, lease = await running(store)
     other = await replica()
     back = asyncio.Event()
-    flush = store._backlog.flush
+    flush = store.flush
 
     async def flush_when_back():
         await back.wait()
         await flush()
 
-    monkeypatch.setattr(store._backlog, "flush", flush_when_back)
+    monkeypatch.setattr(store, "flush", flush_when_back)
     with outage(store_url):
         await store.finish(lease, ended(run))
     sql(store_url, "UPDATE toolcell_runs SET deadline = 1")
@@ -73,7 +73,7 @@ async def test_closing_in_an_outage_says_what_is_lost(store, store_url, caplog):
 
 
 @pytest.mark.postgres
-async def test_a_locked_run_holds_up_no_other(postgres_url, monkeypatch):
+async def test_a_locked_run_delays_no_other(postgres_url, monkeypatch):
     async with Store(postgres_url, lease=2) as store:
         stuck, stuck_lease = await running(store)
         _, live = await running(store)
@@ -81,7 +81,7 @@ async def test_a_locked_run_holds_up_no_other(postgres_url, monkeypatch):
         del _
         with connect(postgres_url) as blocker, blocker.transaction():
             blocker.execute("SELECT 1 FROM toolcell_runs WHERE id = %s FOR UPDATE", [stuck.id])
-            monkeypatch.setattr(database, "PATIENCE", 1)
+            monkeypatch.setattr(database, "TIMEOUT", 1)
             with pytest.raises(Unavailable, match="did not answer"):
                 await store.log_write_intent(stuck_lease, write())
             ended_runs = "SELECT id FROM toolcell_runs WHERE status = 'error'"

@@ -60,7 +60,7 @@ def test_processes_that_start_together_migrate_once_and_share_keys_and_quotas(st
 
 
 async def test_killed_inside_the_intent_leaves_no_trace_of_it(store, store_url, act):
-    process = act("harm", store_url, "SIGKILL", "inside")
+    process = act("signal_self", store_url, "SIGKILL", "inside")
     assert (await interrupted(store, await line(process))).writes == []
     _, lease = await running(store, key="k")
     assert isinstance(lease, Lease)
@@ -68,7 +68,7 @@ async def test_killed_inside_the_intent_leaves_no_trace_of_it(store, store_url, 
 
 
 async def test_killed_after_the_intent_keeps_the_write_the_key_and_the_quota(store, store_url, act):
-    process = act("harm", store_url, "SIGKILL", "after")
+    process = act("signal_self", store_url, "SIGKILL", "after")
     found = await interrupted(store, await line(process))
     assert [call.status for call in found.result.calls] == ["unknown"]
     assert (await running(store, key="k"))[1] == found
@@ -78,7 +78,7 @@ async def test_killed_after_the_intent_keeps_the_write_the_key_and_the_quota(sto
 
 
 async def test_stalled_past_its_lease_after_the_intent_does_not_send(store, store_url, act):
-    process = act("harm", store_url, "SIGSTOP", "after")
+    process = act("signal_self", store_url, "SIGSTOP", "after")
     run_id = await line(process)
     await interrupted(store, run_id)
     process.send_signal(signal.SIGCONT)
@@ -88,9 +88,9 @@ async def test_stalled_past_its_lease_after_the_intent_does_not_send(store, stor
 
 
 @pytest.mark.postgres
-async def test_stalled_inside_the_intent_is_thrown_out_of_its_locks(postgres_url, act):
+async def test_stalled_inside_the_intent_loses_its_locks(postgres_url, act):
     async with Store(postgres_url) as store:
-        process = act("harm", postgres_url, "SIGSTOP", "inside")
+        process = act("signal_self", postgres_url, "SIGSTOP", "inside")
         run_id = await line(process)
         await stopped(process)
         _, lease = await running(store)

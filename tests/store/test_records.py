@@ -9,7 +9,7 @@ from tests.store.samples import YES, approval, ended, later, paused, record, run
 from tests.waiting import until
 from toolcell.contract import Decision
 from toolcell.record import Filter, new_run_id
-from toolcell.store import Conflict, Store, StoreError, backlog, states, upkeep
+from toolcell.store import Conflict, Store, StoreError, maintenance, rows
 
 ODD = [
     "nul\0byte",
@@ -53,7 +53,7 @@ async def test_close_stores_every_batch(store_url):
 
 
 async def test_a_full_queue_says_so(store, monkeypatch, caplog):
-    monkeypatch.setattr(backlog, "MAX_RUNS", 2)
+    monkeypatch.setattr("toolcell.store.store.MAX_QUEUED_RUNS", 2)
     for _ in range(3):
         store.add(record())
     assert (store.full, store.healthy, store.dropped) == (True, False, 1)
@@ -63,7 +63,7 @@ async def test_a_full_queue_says_so(store, monkeypatch, caplog):
 
 
 @pytest.mark.postgres
-async def test_a_refused_record_does_not_take_its_batch_along(postgres_url):
+async def test_a_refused_record_does_not_lose_its_batch(postgres_url):
     async with Store(postgres_url) as store:
         sql(postgres_url, "ALTER TABLE toolcell_runs ADD CHECK (subject <> 'bad')")
         for subject in ("a", "bad", "b"):
@@ -95,7 +95,7 @@ async def test_odd_text_stays_text_everywhere(store):
         assert await store.get(text, tenant=text) is None
 
 
-async def test_half_a_surrogate_pair_is_replaced_and_tenants_stay_apart(store):
+async def test_a_lone_surrogate_is_replaced_and_tenants_stay_apart(store):
     run = record(tenant="a\ud800", code="x\udfffy")
     store.add(run)
     await store.flush()
@@ -117,8 +117,8 @@ async def test_numbers_come_back_exactly(store):
         assert repr(back) == repr(numbers)
 
 
-@pytest.mark.parametrize("size", [0, states.PART, 3 * states.PART + 1])
-async def test_a_state_of_any_size_comes_back_and_goes_with_the_pause(store, size):
+@pytest.mark.parametrize("size", [0, rows.STATE_PART, 3 * rows.STATE_PART + 1])
+async def test_a_state_of_any_size_is_kept_only_while_paused(store, size):
     state = os.urandom(size)
     run = await paused(store, state=state)
     assert await store.state(run.id) == state
@@ -161,7 +161,7 @@ async def test_lists_filter_and_page(store):
 
 
 async def test_retention_spares_runs_that_have_not_ended(replica, store_url, monkeypatch):
-    monkeypatch.setattr(upkeep, "CHUNK", 2)
+    monkeypatch.setattr(maintenance, "CHUNK", 2)
     store = await replica(retention=0.05)
     waiting = await paused(store)
     live, _held = await running(store)

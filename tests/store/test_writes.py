@@ -31,7 +31,7 @@ async def test_an_approved_write_is_logged_and_settled_once(store):
     assert logged.sent_at <= logged.settled_at
 
 
-async def test_only_a_live_approval_of_the_same_call_will_do(store):
+async def test_only_an_unexpired_approval_of_the_same_call_is_accepted(store):
     run = await paused(store, ["c1", "refused", "undecided"])
     lease, _, _ = await store.resume(run.id, [*YES, Decision("refused", False, "no")], by=None)
     await store.allow(lease, approval("expired", "approved", seconds=-5))
@@ -49,7 +49,7 @@ async def test_only_a_live_approval_of_the_same_call_will_do(store):
     assert (await store.get(run.id, tenant=None)).writes == []
 
 
-async def test_nothing_revives_a_used_approval(store):
+async def test_a_used_approval_stays_used(store):
     run, lease = await running(store)
     await store.allow(lease, approval(state="approved"))
     await store.log_write_intent(lease, None, approval=("c1", "d"))
@@ -101,7 +101,7 @@ async def test_each_tenant_and_policy_has_its_own_quota(store):
         assert len(await race(uses, QuotaExceeded)) == 3
 
 
-async def test_a_quota_slides_so_its_edge_frees_only_what_is_old(store, store_url):
+async def test_a_quota_frees_only_the_uses_that_left_its_window(store, store_url):
     _, lease = await running(store)
 
     async def granted_after(minutes):
@@ -114,7 +114,7 @@ async def test_a_quota_slides_so_its_edge_frees_only_what_is_old(store, store_ur
 
 
 @pytest.mark.parametrize("change", ["deadline = 1", "cancelled = true", "holder = 'another'"])
-async def test_the_database_has_the_last_word_on_a_lease(store, store_url, change):
+async def test_the_database_decides_whether_a_lease_is_valid(store, store_url, change):
     run, lease = await running(store)
     sql(store_url, f"UPDATE toolcell_runs SET {change}")
     assert lease.valid()
@@ -124,7 +124,7 @@ async def test_the_database_has_the_last_word_on_a_lease(store, store_url, chang
     assert (await store.get(run.id, tenant=None)).writes == []
 
 
-async def test_a_caller_that_hangs_up_loses_no_outcome(store):
+async def test_a_caller_that_disconnects_loses_no_outcome(store):
     run, lease = await running(store)
     await store.log_write_intent(lease, write())
     for work in (store.settle(run.id, "c1", "ok"), store.finish(lease, ended(run))):

@@ -1,5 +1,6 @@
 """Records, approvals, quotas and the mutation log, in SQLite or PostgreSQL."""
 
+from toolcell.policy import Quota
 from toolcell.store.errors import (
     Conflict,
     LeaseLost,
@@ -9,7 +10,6 @@ from toolcell.store.errors import (
     Unavailable,
 )
 from toolcell.store.leases import Lease
-from toolcell.store.quotas import Quota
 from toolcell.store.reading import ANY
 from toolcell.store.store import Store
 

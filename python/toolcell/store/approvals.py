@@ -1,6 +1,6 @@
-"""An approval's life: waiting, then approved or refused, then used once.
+"""Approvals: waiting, then approved or refused, then used once.
 
-Whoever calls these holds the lock on the run's row.
+The caller must hold the lock on the run's row.
 """
 
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from toolcell.contract import Decision
 from toolcell.record import Approval
 from toolcell.store.database import now, upsert
 from toolcell.store.errors import Conflict, NotApproved
-from toolcell.store.formats import from_millis, pack, tag, to_millis, unpack
+from toolcell.store.rows import from_millis, pack, tag, to_millis, unpack
 from toolcell.store.tables import approvals
 
 
-def _of(run: str, call_id: str) -> ColumnElement[bool]:
+def _matching(run: str, call_id: str) -> ColumnElement[bool]:
     return (approvals.c.run_id == run) & (approvals.c.call_id == tag(call_id))
 
 
 def add(connection: Connection, run: str, new: Sequence[Approval]) -> None:
-    """A call that has an approval keeps it, so none is revived or bound to other arguments."""
+    """Never replaces a call's approval, so a used one stays used and its digest is fixed."""
     count = select(func.count()).where(approvals.c.run_id == run)
     statement = upsert(connection, approvals).on_conflict_do_nothing()
     for number, approval in enumerate(new, connection.execute(count).scalar_one()):
@@ -40,7 +40,7 @@ def add(connection: Connection, run: str, new: Sequence[Approval]) -> None:
 def decide(connection: Connection, run: str, decisions: Sequence[Decision], by: str | None) -> None:
     moment = now(connection)
     for decision in decisions:
-        which = _of(run, decision.call_id)
+        which = _matching(run, decision.call_id)
         row = connection.execute(select(approvals).where(which)).first()
         if row is None or row.state != "waiting":
             raise Conflict(f"call {decision.call_id!r} is not waiting for approval")
@@ -59,7 +59,7 @@ def decide(connection: Connection, run: str, decisions: Sequence[Decision], by: 
 
 
 def use(connection: Connection, run: str, call_id: str, digest: str) -> None:
-    which = _of(run, call_id)
+    which = _matching(run, call_id)
     row = connection.execute(select(approvals).where(which)).first()
     if row is None or row.state in ("waiting", "refused"):
         raise NotApproved("the call was not approved")

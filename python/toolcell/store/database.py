@@ -12,14 +12,14 @@ from typing import Any, Literal, TypeVar
 from sqlalchemy import BigInteger, ColumnElement, Connection, Table, exc, literal_column, select
 from sqlalchemy.dialects import sqlite
 
-from toolcell.store import engines
+from toolcell.store import connections
 from toolcell.store.errors import StoreError, Unavailable
 
 Kind = Literal["read", "durable", "relaxed", "migration"]
-Lane = Literal["reads", "writes", "leases", "backlog", "upkeep"]
+Pool = Literal["reads", "writes", "leases", "queue", "maintenance"]
 _T = TypeVar("_T")
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 _SLOWEST_BYTES_PER_SECOND = 2_000_000
 
 _CLOCKS = {
@@ -29,8 +29,8 @@ _CLOCKS = {
 
 
 def _postgres_settings(kind: Kind) -> str:
-    # A stalled process is thrown out before those who wait for its locks give up. The settings
-    # last for one transaction, so they also hold behind a pooler.
+    # A stalled session is ended before others time out on its locks. The settings last for one
+    # transaction, so they also work behind a connection pooler.
     idle, lock, statement = ("60s", "0", "0") if kind == "migration" else ("5s", "8s", "30s")
     at_least_on = "coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on')"
     commit = "'off'" if kind == "relaxed" else at_least_on
@@ -52,7 +52,7 @@ def now(connection: Connection) -> int:
 
 
 def upsert(connection: Connection, table: Table) -> Any:
-    """An INSERT with `on_conflict_*`, which the two dialects spell alike but do not share."""
+    """An INSERT with `on_conflict_*`, which each dialect has its own class for."""
     if connection.dialect.name == "sqlite":
         return sqlite.insert(table)
     from sqlalchemy.dialects import postgresql
@@ -64,33 +64,31 @@ class Database:
     """One database. `problem` says why it last failed, until a write succeeds."""
 
     def __init__(self, url: str | None) -> None:
-        self._url = engines.parse_url(url)
-        self.name = engines.show_url(self._url)
+        self._url = connections.parse_url(url)
+        self.name = connections.show_url(self._url)
         self.postgres = self._url.drivername != "sqlite"
-        self.engine = (engines.postgres_engine if self.postgres else engines.sqlite_engine)(
-            self._url
-        )
+        create = connections.postgres_engine if self.postgres else connections.sqlite_engine
+        self.engine = create(self._url)
         self.problem: str | None = None
         self._closed = False
         # SQLite makes writers poll for its lock. Within one process they can queue instead.
         self._writer = threading.Lock()
-        # Separate threads, so that a rush of requests cannot starve the renewal of leases.
-        widths: dict[Lane, int] = {
+        # Separate threads, so that a burst of requests cannot delay the renewal of leases.
+        sizes: dict[Pool, int] = {
             "reads": 4,
             "writes": 8 if self.postgres else 1,
             "leases": 1,
-            "backlog": 1,
-            "upkeep": 1,
+            "queue": 1,
+            "maintenance": 1,
         }
-        self._lanes = {
-            lane: ThreadPoolExecutor(width, f"toolcell-store-{lane}")
-            for lane, width in widths.items()
+        self._pools = {
+            pool: ThreadPoolExecutor(size, f"toolcell-store-{pool}") for pool, size in sizes.items()
         }
 
-    def prepare(self) -> None:
+    def create_file(self) -> None:
         if not self.postgres:
             try:
-                engines.create_sqlite_file(Path(self.name))
+                connections.create_sqlite_file(Path(self.name))
             except (OSError, sqlite3.Error) as error:
                 raise self._unavailable(error) from None
 
@@ -100,7 +98,7 @@ class Database:
         try:
             with ExitStack() as stack:
                 if not self.postgres and kind != "read":
-                    if not self._writer.acquire(timeout=PATIENCE):
+                    if not self._writer.acquire(timeout=TIMEOUT):
                         raise self._unavailable("it is busy")
                     stack.callback(self._writer.release)
                 connection = stack.enter_context(self.engine.begin())
@@ -123,7 +121,7 @@ class Database:
             self.problem = None
 
     def submit(
-        self, kind: Kind, work: Callable[[Connection], _T], lane: Lane | None = None
+        self, kind: Kind, work: Callable[[Connection], _T], pool: Pool | None = None
     ) -> Future[_T]:
         """Start `work` in a transaction of its own."""
         if self._closed:
@@ -133,12 +131,12 @@ class Database:
             with self.transaction(kind) as connection:
                 return work(connection)
 
-        return self._lanes[lane or ("reads" if kind == "read" else "writes")].submit(transact)
+        return self._pools[pool or ("reads" if kind == "read" else "writes")].submit(transact)
 
     async def wait(self, job: Future[_T], size: int = 0) -> _T:
-        """Wait for a job that moves `size` bytes. After Unavailable it may yet commit."""
+        """Wait for a job that moves `size` bytes. After Unavailable it may still commit."""
         try:
-            async with asyncio.timeout(PATIENCE + size / _SLOWEST_BYTES_PER_SECOND):
+            async with asyncio.timeout(TIMEOUT + size / _SLOWEST_BYTES_PER_SECOND):
                 return await asyncio.wrap_future(job)
         except TimeoutError:
             raise self._unavailable("it did not answer in time") from None
@@ -148,26 +146,26 @@ class Database:
         kind: Kind,
         work: Callable[[Connection], _T],
         *,
-        lane: Lane | None = None,
+        pool: Pool | None = None,
         size: int = 0,
     ) -> _T:
-        return await self.wait(self.submit(kind, work, lane), size)
+        return await self.wait(self.submit(kind, work, pool), size)
 
     async def close(self) -> None:
         self._closed = True
 
         def release() -> None:
-            for lane in self._lanes.values():
-                lane.shutdown(cancel_futures=True)
+            for pool in self._pools.values():
+                pool.shutdown(cancel_futures=True)
             self.engine.dispose()
 
         # A connection that hangs must not hold up the caller's shutdown.
         await asyncio.wait(
-            [asyncio.get_running_loop().run_in_executor(None, release)], timeout=PATIENCE
+            [asyncio.get_running_loop().run_in_executor(None, release)], timeout=TIMEOUT
         )
 
     def _cause(self, error: object) -> str:
-        # Later lines may quote a row.
+        # Only the first line: later ones may quote a row.
         line = str(error).strip().partition("\n")[0]
         for password in (self._url.password, *self._url.normalized_query.get("password", ())):
             if password:

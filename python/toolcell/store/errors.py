@@ -1,9 +1,8 @@
-"""What a caller of the store may catch."""
+"""The store's exceptions."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-if TYPE_CHECKING:
-    from toolcell.store.quotas import Quota
+from toolcell.policy import Quota
 
 Loss = Literal["cancelled", "lost"]
 
@@ -28,7 +27,7 @@ class LeaseLost(StoreError):
 class QuotaExceeded(StoreError):
     """`quota` is used up for now."""
 
-    def __init__(self, quota: "Quota") -> None:
+    def __init__(self, quota: Quota) -> None:
         super().__init__(f"the quota of {quota.text} is used up")
         self.quota = quota
 

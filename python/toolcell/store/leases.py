@@ -11,10 +11,10 @@ from sqlalchemy import Connection, select, update
 
 from toolcell.store.database import Database, clock
 from toolcell.store.errors import Loss, StoreError
-from toolcell.store.formats import tag
+from toolcell.store.rows import tag
 from toolcell.store.tables import runs
 
-# A lease ends here before it does in the database, so a holder stops before it is replaced.
+# A lease lapses this much earlier here than in the database, so its holder stops in time.
 _MARGIN = 0.2
 
 
@@ -45,15 +45,15 @@ class Lease:
     def lose(self, reason: Loss) -> None:
         if not (self.lost or self.released):
             self.lost = reason
-            asyncio.get_running_loop().call_soon(self._announce, reason)
+            asyncio.get_running_loop().call_soon(self._notify, reason)
 
-    def _announce(self, reason: Loss) -> None:
+    def _notify(self, reason: Loss) -> None:
         if self.on_lost and not self.released:
             self.on_lost(reason)
 
 
-def _look(connection: Connection, leases: Sequence[Lease]) -> dict[str | None, bool]:
-    """For each lease that still stands, whether its run was cancelled."""
+def _cancel_flags(connection: Connection, leases: Sequence[Lease]) -> dict[str | None, bool]:
+    """For each lease that the database still has, whether its run was cancelled."""
     query = select(runs.c.holder, runs.c.cancelled).where(
         runs.c.id.in_([tag(lease.run_id) for lease in leases]), runs.c.deadline.is_not(None)
     )
@@ -61,7 +61,7 @@ def _look(connection: Connection, leases: Sequence[Lease]) -> dict[str | None, b
 
 
 def _renew(connection: Connection, leases: Sequence[Lease]) -> set[str]:
-    # A row that is locked is tried again at the next beat, and delays no other lease.
+    # A locked row is skipped until the next round, so it delays no other lease.
     free = (
         select(runs.c.id)
         .where(
@@ -76,48 +76,56 @@ def _renew(connection: Connection, leases: Sequence[Lease]) -> set[str]:
     return set(connection.scalars(renewal.returning(runs.c.holder)))
 
 
-class Keeper:
+class LeaseRenewer:
     """Renews a store's leases together, and tells their holders of a cancel or a loss."""
 
     def __init__(self, database: Database, seconds: float) -> None:
         self._database = database
         self._seconds = seconds
-        self._beat = min(0.5, seconds / 8)
+        self._interval = min(0.5, seconds / 8)
         # Weak, so that a run whose task died without finishing it lapses like any other.
         self._leases: WeakValueDictionary[str, Lease] = WeakValueDictionary()
-        self._parting: set[str] = set()
+        self._releasing: set[str] = set()
+        self._added = asyncio.Event()
 
-    def keep(self, lease: Lease) -> None:
+    def add(self, lease: Lease) -> None:
         self._leases[lease.holder] = lease
+        self._added.set()
 
     def release(self, lease: Lease) -> None:
         lease.released = True
         self._leases.pop(lease.holder, None)
 
     @contextlib.contextmanager
-    def parting(self, lease: Lease) -> Iterator[None]:
-        """While the holder gives a lease up, its absence from the database is no loss."""
-        self._parting.add(lease.holder)
+    def releasing(self, lease: Lease) -> Iterator[None]:
+        """While a lease is being released, it is not lost if the database no longer has it."""
+        self._releasing.add(lease.holder)
         try:
             yield
         finally:
-            self._parting.discard(lease.holder)
+            self._releasing.discard(lease.holder)
 
     def cancel(self, run_id: str) -> None:
         for lease in list(self._leases.values()):
             if lease.run_id == run_id:
                 lease.lose("cancelled")
 
+    async def _next_round(self) -> None:
+        if not self._leases:
+            self._added.clear()
+            await self._added.wait()
+        await asyncio.sleep(self._interval)
+
     async def renew_forever(self) -> None:
         while True:
-            await asyncio.sleep(self._beat)
+            await self._next_round()
             with contextlib.suppress(StoreError):
                 await self._renew()
 
     async def watch_forever(self) -> None:
-        """Apart from renewal, which may be waiting on a database that hangs."""
+        """Drops lapsed leases. Separate from renewal, which may wait on a database that hangs."""
         while True:
-            await asyncio.sleep(self._beat)
+            await self._next_round()
             self._drop_lapsed()
 
     def _drop_lapsed(self) -> None:
@@ -125,7 +133,7 @@ class Keeper:
             self._drop(lease)
 
     def _drop(self, lease: Lease) -> None:
-        if lease.holder not in self._parting:
+        if lease.holder not in self._releasing:
             lease.lose("lost")
             self._leases.pop(lease.holder, None)
 
@@ -133,17 +141,17 @@ class Keeper:
         leases = [lease for lease in self._leases.values() if not lease.lapsed()]
         if not leases:
             return
-        standing = await self._database.run("read", lambda c: _look(c, leases), lane="leases")
+        flags = await self._database.run("read", lambda c: _cancel_flags(c, leases), pool="leases")
         for lease in leases:
-            if lease.holder not in standing:
+            if lease.holder not in flags:
                 self._drop(lease)
-            elif standing[lease.holder]:
+            elif flags[lease.holder]:
                 lease.lose("cancelled")
         asked_at = time.monotonic()
         due = [lease for lease in leases if asked_at - lease.renewed > self._seconds / 5]
         if due:
-            # A renewal lost in a crash only ends a lease early, and `intend` asks the database.
-            renewed = await self._database.run("relaxed", lambda c: _renew(c, due), lane="leases")
+            # A renewal lost in a crash only ends a lease early, and a write checks the database.
+            renewed = await self._database.run("relaxed", lambda c: _renew(c, due), pool="leases")
             for lease in due:
                 if lease.holder in renewed:
                     lease.extend(asked_at)

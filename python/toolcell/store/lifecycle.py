@@ -7,11 +7,11 @@ from sqlalchemy import ColumnElement, Connection, Row, case, select, update
 
 from toolcell.contract import Decision, Error
 from toolcell.record import Approval, Record, warn_of_writes
-from toolcell.store import approvals, reading, states
+from toolcell.store import approvals, reading, rows
 from toolcell.store.database import clock, now, upsert
 from toolcell.store.errors import Conflict, LeaseLost
-from toolcell.store.formats import RunRow, from_millis, progress, run_row, tag, unpack
 from toolcell.store.leases import Lease
+from toolcell.store.rows import RunRow, from_millis, run_row, tag, unpack
 from toolcell.store.tables import runs
 
 _Locked = Row[*tuple[Any, ...]]
@@ -44,17 +44,18 @@ def _body(connection: Connection, run: str) -> Record:
 
 
 def _close(connection: Connection, row: RunRow, state: bytes | None, interrupted: bool) -> None:
-    values = progress(row)
+    values: dict[str, Any] = {"status": row.status, "summary": row.summary, "body": row.body}
     if interrupted:
+        # A run that logged no write frees its key, so that a retry runs.
         values["idempotency_key"] = case((runs.c.writes > 0, runs.c.idempotency_key))
     _change(connection, row.id, deadline=None, ended_at=clock(connection), **values)
-    states.replace(connection, row.id, state)
+    rows.save_state(connection, row.id, state)
 
 
 def _end(connection: Connection, run: str, error: Error) -> None:
-    """End a run that no process will."""
+    """End a run that no process is running."""
     record = _body(connection, run)
-    logged = reading.load(connection, run).result  # With the writes that only the log knows of.
+    logged = reading.load(connection, run).result  # Includes writes that are only in the log.
     logged.error = error
     warn_of_writes(logged)
     record.result.warnings = logged.warnings
@@ -75,8 +76,8 @@ def _end_if_overdue(connection: Connection, run: _Locked) -> bool:
     return True
 
 
-def reap(connection: Connection, run_id: str) -> None:
-    """End a run that is past its deadline. One that is locked is left for the next look."""
+def end_overdue(connection: Connection, run_id: str) -> None:
+    """End a run that is past its deadline. A locked one is left for the next time."""
     if run := _lock(connection, runs.c.id == tag(run_id), skip=True):
         _end_if_overdue(connection, run)
 
@@ -111,11 +112,11 @@ def begin(
                 raise Conflict("this Idempotency-Key was already used with another request")
             return reading.load(connection, first.id)
     if applies is not None:
-        _apply(connection, tag(applies), row)
+        _mark_applied(connection, tag(applies), row)
     return None
 
 
-def _apply(connection: Connection, dry_run: str, row: RunRow) -> None:
+def _mark_applied(connection: Connection, dry_run: str, row: RunRow) -> None:
     plan = _lock(connection, runs.c.id == dry_run, runs.c.tenant == row.tenant)
     if plan is None or plan.mode != "dry_run" or plan.ended_at is None:
         raise Conflict(f"run {dry_run} is not a finished dry run")
@@ -123,7 +124,7 @@ def _apply(connection: Connection, dry_run: str, row: RunRow) -> None:
         raise Conflict(f"dry run {dry_run} was already applied, by {plan.applied_by}")
     _change(connection, dry_run, applied_by=row.id)
     if not _body(connection, dry_run).replayable:
-        states.replace(connection, dry_run, None)
+        rows.save_state(connection, dry_run, None)
 
 
 def pause(
@@ -140,9 +141,9 @@ def pause(
     if run.cancelled:
         raise Conflict(f"run {row.id} was cancelled")
     approvals.add(connection, row.id, new)
-    states.replace(connection, row.id, state)
-    paused = progress(row._replace(status="paused"))
-    _change(connection, row.id, holder=None, deadline=expires_at, **paused)
+    rows.save_state(connection, row.id, state)
+    values = {"status": "paused", "summary": row.summary, "body": row.body}
+    _change(connection, row.id, holder=None, deadline=expires_at, **values)
 
 
 def finish(
@@ -156,8 +157,8 @@ def finish(
 ) -> None:
     """Store the final record.
 
-    A `late` one was held up by an outage after its caller had the result, so it replaces the
-    `interrupted` that the lapse of its lease left.
+    `late` means that an outage delayed it. Its caller already has the result, so it replaces an
+    `interrupted` that was stored when the lease lapsed.
     """
     run = _lock(connection, runs.c.id == row.id, runs.c.holder == holder)
     if run is None or not (late or run.status == "running"):
@@ -174,7 +175,7 @@ def resume(
     if run.deadline <= now(connection):
         raise Conflict(f"run {run.id} has expired")
     approvals.decide(connection, run.id, decisions, by)
-    state = states.load_locked(connection, run.id)
+    state = rows.load_locked_state(connection, run.id)
     deadline = clock(connection) + lease.millis
     _change(connection, run.id, status="running", holder=lease.holder, deadline=deadline)
     return reading.load(connection, run.id), state

@@ -1,27 +1,14 @@
 """Quotas over a sliding window."""
 
 from collections.abc import Sequence
-from typing import Protocol
 
 from sqlalchemy import Connection, insert, select
 
+from toolcell.policy import Quota
 from toolcell.store.database import now, upsert
 from toolcell.store.errors import QuotaExceeded
-from toolcell.store.formats import tag
+from toolcell.store.rows import tag
 from toolcell.store.tables import quota_uses, quotas
-
-
-class Quota(Protocol):
-    """At most `count` calls in any `seconds`. `name` is unique within a policy."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def count(self) -> int: ...
-    @property
-    def seconds(self) -> float: ...
-    @property
-    def text(self) -> str: ...
 
 
 def use(connection: Connection, tenant: str, policy: str, wanted: Sequence[Quota]) -> None:

@@ -1,4 +1,4 @@
-"""Records and lists of them, put together from the tables."""
+"""Reads records, and pages of their summaries."""
 
 import enum
 from typing import Final
@@ -11,7 +11,7 @@ from toolcell.record import Filter, Listing, Record, Summary
 from toolcell.store import approvals, writes
 from toolcell.store.database import clock
 from toolcell.store.errors import Conflict
-from toolcell.store.formats import tag, to_millis, unpack
+from toolcell.store.rows import tag, to_millis, unpack
 from toolcell.store.tables import runs
 
 MAX_PAGE = 1000
@@ -22,15 +22,15 @@ class Anyone(enum.Enum):
 
 
 ANY: Final = Anyone.ANY
-"""Every subject, where None would mean the runs that have none."""
+"""Matches every subject. None matches the runs that have no subject."""
 
 
 def was_interrupted(record: Record) -> bool:
     return record.result.error is not None and record.result.error.kind == "interrupted"
 
 
-def _show_writes(record: Record) -> None:
-    """The log knows more than a record that was saved before the run's last write."""
+def _merge_logged_writes(record: Record) -> None:
+    """A record that was saved before the run's last write lacks what the log has."""
     result = record.result
     calls = {call.call_id: call for call in result.calls}
     stale = result.status == "running" or was_interrupted(record)
@@ -65,7 +65,7 @@ def load(connection: Connection, run: str) -> Record:
     record.applied_by = row.applied_by
     record.writes = writes.load(connection, run) or record.writes
     record.approvals = approvals.load(connection, run) or record.approvals
-    _show_writes(record)
+    _merge_logged_writes(record)
     return record
 
 

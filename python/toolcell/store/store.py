@@ -1,4 +1,4 @@
-"""The store as the service sees it."""
+"""The store's async interface, with its queue of what is not stored yet."""
 
 import asyncio
 import builtins
@@ -7,35 +7,50 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection
 
 from toolcell.contract import CallStatus, Decision
+from toolcell.limits import MIB
+from toolcell.policy import Quota
 from toolcell.record import Approval, Filter, Listing, Record, Write
 from toolcell.store import approvals as approval_rows
-from toolcell.store import lifecycle, notes, reading, states, upkeep, writes
-from toolcell.store.backlog import Backlog
+from toolcell.store import lifecycle, maintenance, notes, reading, rows, writes
 from toolcell.store.database import Database
-from toolcell.store.errors import LeaseLost, Unavailable
-from toolcell.store.formats import run_row, tag, to_millis, unpack
-from toolcell.store.leases import Keeper, Lease
-from toolcell.store.quotas import Quota
+from toolcell.store.errors import LeaseLost, StoreError, Unavailable
+from toolcell.store.leases import Lease, LeaseRenewer
+from toolcell.store.rows import FinishedRun, run_row, tag, to_millis, unpack
 from toolcell.store.upgrade import upgrade
 
 _log = logging.getLogger("toolcell.store")
+
+MAX_QUEUED_RUNS = 100_000
+MAX_QUEUED_BYTES = 256 * MIB
+_BATCH_RUNS, _BATCH_BYTES = 1000, 2 * MIB
+_BATCH_SECONDS, _RETRY_SECONDS = 0.05, 0.5
 
 DAY = 86400.0
 # A short retention must not make a session forget what it has read.
 _SOURCES_AT_LEAST = 90 * DAY
 _RUN_ID = re.compile(r"ex_([0-9a-f]{12})[0-9a-f]{20}")
+_Work = Callable[[Connection], None]
+
+
+class _Retry(NamedTuple):
+    """A transaction to repeat until it commits, but not before the job `after` has ended."""
+
+    work: _Work
+    size: int = 0
+    after: Future[Any] | None = None
 
 
 def _may_be_queued(run_id: str) -> bool:
-    # An id dates from its run's start, and the longest timeout is a day.
+    # An id holds its run's start time, and the longest timeout is a day.
     match = _RUN_ID.fullmatch(run_id)
     return match is not None and abs(time.time() - int(match[1], 16) / 1000) < 1.1 * DAY
 
@@ -47,14 +62,23 @@ class Store:
     None deletes nothing. Set `shared` when other processes add runs to the same SQLite file.
     """
 
+    dropped = 0
+    """How many records `add` has lost."""
+
     def __init__(
         self, url: str | None = None, *, retention: float | None = 30 * DAY, lease: float = 15.0
     ) -> None:
         self._database = Database(url)
-        self._backlog = Backlog(self._database)
-        self._keeper = Keeper(self._database, lease)
+        self._leases = LeaseRenewer(self._database, lease)
         self._retention = retention
         self._lease = lease
+        self._finished: dict[str, FinishedRun] = {}
+        self._finished_bytes = 0
+        # Needs no limit: during an outage no run begins or writes.
+        self._retries: builtins.list[_Retry] = []
+        self._flush_due = asyncio.Event()
+        self._flushing = asyncio.Lock()
+        self._flush_failed = False
         self._tasks: builtins.list[asyncio.Task[None]] = []
         self.shared = self._database.postgres
         self.name = self._database.name
@@ -64,7 +88,7 @@ class Store:
         """Why the store is not healthy."""
         if not self._tasks:
             return "the store is not open"
-        if self._backlog.stuck or self._backlog.full:
+        if self._flush_failed or self.full:
             return self._database.problem or f"{self.queued:,} records wait to be stored"
         return self._database.problem
 
@@ -75,17 +99,12 @@ class Store:
     @property
     def queued(self) -> int:
         """How many records and outcomes are only in memory."""
-        return len(self._backlog)
+        return len(self._finished) + len(self._retries)
 
     @property
     def full(self) -> bool:
         """Whether `add` would drop its record."""
-        return self._backlog.full
-
-    @property
-    def dropped(self) -> int:
-        """How many records `add` has lost."""
-        return self._backlog.dropped
+        return len(self._finished) >= MAX_QUEUED_RUNS or self._finished_bytes >= MAX_QUEUED_BYTES
 
     async def open(self) -> None:
         """Create or migrate the database, and start the background work."""
@@ -96,13 +115,13 @@ class Store:
             raise
         self._database.problem = None
         loops = [
-            self._backlog.flush_forever(),
-            self._keeper.renew_forever(),
-            self._keeper.watch_forever(),
-            upkeep.reap_forever(self._database, self._lease),
+            self._flush_forever(),
+            self._leases.renew_forever(),
+            self._leases.watch_forever(),
+            maintenance.end_overdue_forever(self._database, self._lease),
         ]
         if self._retention is not None:
-            loops.append(upkeep.prune_forever(self._database, self._retention))
+            loops.append(maintenance.prune_forever(self._database, self._retention))
         self._tasks = [asyncio.create_task(loop, name="toolcell-store") for loop in loops]
 
     async def close(self) -> None:
@@ -113,7 +132,7 @@ class Store:
         try:
             if tasks:
                 await asyncio.wait(tasks)
-                await self._backlog.flush()
+                await self.flush()
         except Unavailable as error:
             _log.error("%d records and outcomes were not stored: %s", self.queued, error)
         finally:
@@ -128,12 +147,30 @@ class Store:
 
     def add(self, record: Record, state: bytes | None = None) -> None:
         """Queue a finished run that never called `begin`."""
-        self._backlog.add(run_row(record), state)
+        row = run_row(record)
+        if self.full:
+            self.dropped += 1
+            if self.dropped % 1000 == 1:
+                _log.error("the store's queue is full: %d records lost so far", self.dropped)
+        elif row.id not in self._finished:
+            size = len(row.body) + len(state or b"")
+            self._finished[row.id] = FinishedRun(row, state, size)
+            self._finished_bytes += size
+            self._flush_due.set()
 
     async def flush(self) -> None:
         """Store what is queued, now."""
-        if self._backlog:
-            await self._backlog.flush()
+        if not self.queued:
+            return
+        async with self._flushing:
+            try:
+                await self._run_retries()
+                for batch in _batches(list(self._finished.values())):
+                    await self._insert(batch)
+            except Unavailable:
+                self._flush_failed = True
+                raise
+            self._flush_failed = False
 
     async def begin(
         self, record: Record, *, key: str | None = None, body_digest: str = ""
@@ -142,7 +179,7 @@ class Store:
 
         Raises Conflict if the key came with another body, or `record.applies` was applied before.
         """
-        if record.applies in self._backlog.finished:
+        if record.applies in self._finished:
             await self.flush()
         row, lease, applies = run_row(record), Lease(record.id, self._lease), record.applies
         first = await self._database.run(
@@ -151,8 +188,8 @@ class Store:
             size=len(row.body),
         )
         if first is not None:
-            return _shown(first)
-        self._keeper.keep(lease)
+            return _without_old_pending(first)
+        self._leases.add(lease)
         return lease
 
     async def log_write_intent(
@@ -168,23 +205,23 @@ class Store:
         All happens or nothing does. The call may be sent only if this returns.
         Raises LeaseLost, NotApproved, QuotaExceeded, or Conflict for a call that is already logged.
         """
-        self._require(lease)
+        self._check_lease(lease)
         attempt, asked_at = os.urandom(8).hex(), time.monotonic()
         job = self._database.submit(
-            "durable", lambda c: writes.intend(c, lease, write, approval, quotas, attempt)
+            "durable", lambda c: writes.log_intent(c, lease, write, approval, quotas, attempt)
         )
-        withdraw = partial(writes.withdraw, run_id=lease.run_id, attempt=attempt)
+        mark_unsent = partial(writes.mark_unsent, run_id=lease.run_id, attempt=attempt)
         try:
             await self._database.wait(job)
             lease.extend(asked_at)
             # The process may have stalled since the database looked at the lease.
-            self._require(lease)
+            self._check_lease(lease)
         except (Unavailable, LeaseLost, asyncio.CancelledError) as error:
             if isinstance(error, LeaseLost):
                 lease.lose(error.reason)
-            # The intent may be committed all the same, for a write that will not be sent.
+            # The intent may still commit, although the write will not be sent.
             if write is not None:
-                self._backlog.owe(withdraw, after=job)
+                self._retry(_Retry(mark_unsent, after=job))
             raise
 
     intend = log_write_intent
@@ -192,13 +229,14 @@ class Store:
     async def allow(self, lease: Lease, approval: Approval) -> None:
         """Add an approval that was given beforehand. Raises LeaseLost."""
         await self._database.run(
-            "durable", lambda c: approval_rows.add(c, writes.hold(c, lease).id, [approval])
+            "durable",
+            lambda c: approval_rows.add(c, writes.lock_leased_run(c, lease).id, [approval]),
         )
 
     async def settle(self, run_id: str, call_id: str, status: CallStatus) -> None:
         """Log a write's outcome: now, or when the database is back. Needs no lease."""
-        work = partial(writes.settle, run_id=run_id, call_id=call_id, status=status)
-        await self._insist(work, work)
+        work = partial(writes.log_outcome, run_id=run_id, call_id=call_id, status=status)
+        await self._commit_or_retry(work, work)
 
     async def pause(
         self,
@@ -213,18 +251,18 @@ class Store:
         Raises LeaseLost, or Conflict if the run was cancelled; the caller must then `finish` it.
         """
         row = run_row(record)
-        with self._keeper.parting(lease):
+        with self._leases.releasing(lease):
             await self._database.run(
                 "durable",
                 lambda c: lifecycle.pause(c, lease, row, state, approvals, to_millis(expires_at)),
                 size=len(row.body) + len(state),
             )
-            self._keeper.release(lease)
+            self._leases.release(lease)
 
     async def finish(self, lease: Lease, record: Record, state: bytes | None = None) -> None:
         """Store the final record: now, or when the database is back.
 
-        Raises LeaseLost if somebody else ended the run.
+        Raises LeaseLost if another process ended the run.
         """
         try:
             row = run_row(record)
@@ -235,11 +273,12 @@ class Store:
                 state=state,
                 interrupted=reading.was_interrupted(record),
             )
+            now, later = partial(work, late=False), partial(work, late=True)
             size = len(row.body) + len(state or b"")
-            with self._keeper.parting(lease):
-                await self._insist(partial(work, late=False), partial(work, late=True), size)
+            with self._leases.releasing(lease):
+                await self._commit_or_retry(now, later, size)
         finally:
-            self._keeper.release(lease)
+            self._leases.release(lease)
 
     async def resume(
         self, run_id: str, decisions: Sequence[Decision], *, by: str | None
@@ -253,25 +292,25 @@ class Store:
         record, state = await self._database.run(
             "durable", lambda c: lifecycle.resume(c, lease, decisions, by), size=size
         )
-        self._keeper.keep(lease)
+        self._leases.add(lease)
         return lease, record, state
 
     async def cancel(self, run_id: str) -> Record:
-        """End a paused run, or tell a running one's holder to. Raises Conflict if it has ended."""
+        """End a paused run, or mark a running one as cancelled. Raises Conflict if it has ended."""
         record = await self._database.run("durable", lambda c: lifecycle.cancel(c, run_id))
-        self._keeper.cancel(run_id)
-        return _shown(record)
+        self._leases.cancel(run_id)
+        return _without_old_pending(record)
 
     async def get(self, run_id: str, *, tenant: str | None) -> Record | None:
-        if queued := self._backlog.finished.get(run_id):
+        if queued := self._finished.get(run_id):
             return unpack(queued.row.body, Record) if queued.row.tenant == tag(tenant) else None
-        if self._backlog.owes:
-            await self._catch_up()
+        if self._retries:
+            await self._flush_for_read()
         find = partial(reading.find, run_id=run_id, tenant=tenant)
         record, overdue = await self._database.run("read", find)
         if overdue:
             with contextlib.suppress(Unavailable):
-                await self._database.run("durable", lambda c: lifecycle.reap(c, run_id))
+                await self._database.run("durable", lambda c: lifecycle.end_overdue(c, run_id))
             record, _ = await self._database.run("read", find)
         elif record is None and _may_be_queued(run_id):
             # Another process may have answered its caller and not yet written its batch.
@@ -280,13 +319,15 @@ class Store:
                 record, _ = await self._database.run("read", find)
                 if record is not None:
                     break
-        return record and _shown(record)
+        return record and _without_old_pending(record)
 
     async def state(self, run_id: str) -> bytes | None:
-        if queued := self._backlog.finished.get(run_id):
+        if queued := self._finished.get(run_id):
             return queued.state
         size = await self._state_size(run_id)
-        return await self._database.run("read", lambda c: states.load(c, tag(run_id)), size=size)
+        return await self._database.run(
+            "read", lambda c: rows.load_state(c, tag(run_id)), size=size
+        )
 
     async def list(
         self,
@@ -296,14 +337,14 @@ class Store:
         policy: str | None = None,
         subject: str | reading.Anyone | None = reading.ANY,
     ) -> Listing:
-        """A page, newest first. `policy` and `subject` bound what `filter` can reach."""
-        await self._catch_up()
+        """A page, newest first. `policy` and `subject` apply on top of `filter`."""
+        await self._flush_for_read()
         return await self._database.run(
             "read", lambda c: reading.page(c, filter, tenant, policy, subject)
         )
 
     async def mark_sources(self, scope: str, sources: Iterable[str]) -> None:
-        """Note, durably, that a session has called these sources of flows."""
+        """Record, durably, the flow sources that a session has called."""
         values = [source.encode("utf-8", "surrogatepass") for source in sources]
         ttl = max(self._retention or 0, _SOURCES_AT_LEAST)
         await self._database.run("durable", lambda c: notes.add(c, "sources", scope, values, ttl))
@@ -321,34 +362,89 @@ class Store:
         """The distinct unexpired values under each key. A key with none is left out."""
         return await self._database.run("read", lambda c: notes.load(c, "memory", keys))
 
-    def _require(self, lease: Lease) -> None:
+    def _check_lease(self, lease: Lease) -> None:
         if not lease.valid():
             lease.lose("lost")
             raise LeaseLost(lease.run_id, lease.lost or "lost")
 
     async def _state_size(self, run_id: str) -> int:
-        return await self._database.run("read", lambda c: states.size(c, tag(run_id)))
+        return await self._database.run("read", lambda c: rows.state_size(c, tag(run_id)))
 
-    async def _catch_up(self) -> None:
-        # A database that is full can still be read, and a reader should not wait on its retries.
-        if not self._backlog.stuck:
+    async def _flush_for_read(self) -> None:
+        # A full database can still be read, so a reader does not wait for a failing flush.
+        if not self._flush_failed:
             with contextlib.suppress(Unavailable):
                 await self.flush()
 
-    async def _insist(
-        self, work: Callable[[Connection], None], again: Callable[[Connection], None], size: int = 0
-    ) -> None:
-        job = self._database.submit("durable", work)
+    async def _commit_or_retry(self, work: _Work, later: _Work, size: int = 0) -> None:
         try:
-            await self._database.wait(job, size)
+            await self._database.run("durable", work, size=size)
         except Unavailable:
-            self._backlog.owe(again, size)
+            self._retry(_Retry(later, size))
         except asyncio.CancelledError:
-            self._backlog.owe(again, size)
+            self._retry(_Retry(later, size))
             raise
 
+    def _retry(self, retry: _Retry) -> None:
+        self._retries.append(retry)
+        self._flush_due.set()
 
-def _shown(record: Record) -> Record:
+    async def _flush_forever(self) -> None:
+        while True:
+            await self._flush_due.wait()
+            await asyncio.sleep(_BATCH_SECONDS)
+            self._flush_due.clear()
+            failed_before = self._flush_failed
+            try:
+                await self.flush()
+            except Unavailable as error:
+                if not failed_before:
+                    _log.warning("%s; records wait in memory until it is back", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+            if self.queued:
+                self._flush_due.set()
+
+    async def _run_retries(self) -> None:
+        for retry in [each for each in self._retries if each.after is None or each.after.done()]:
+            try:
+                await self._database.run("durable", retry.work, pool="queue", size=retry.size)
+            except Unavailable:
+                raise
+            except StoreError as error:
+                _log.error("an outcome was not stored: %s", error)
+            self._retries.remove(retry)
+
+    async def _insert(self, batch: Sequence[FinishedRun]) -> None:
+        size, work = sum(run.size for run in batch), partial(rows.insert_finished, batch=batch)
+        try:
+            await self._database.run("relaxed", work, pool="queue", size=size)
+        except Unavailable:
+            raise
+        except StoreError as error:
+            # Insert one by one, so that only the record which the database refuses is lost.
+            if len(batch) > 1:
+                for run in batch:
+                    await self._insert([run])
+                return
+            self.dropped += 1
+            _log.error("the record of run %s was not stored: %s", batch[0].row.id, error)
+        for run in batch:
+            del self._finished[run.row.id]
+        self._finished_bytes -= size
+
+
+def _batches(runs: Sequence[FinishedRun]) -> Iterator[Sequence[FinishedRun]]:
+    start = size = 0
+    for end, run in enumerate(runs):
+        if end > start and (end - start == _BATCH_RUNS or size + run.size > _BATCH_BYTES):
+            yield runs[start:end]
+            start, size = end, 0
+        size += run.size
+    if runs:
+        yield runs[start:]
+
+
+def _without_old_pending(record: Record) -> Record:
     """A resumed run's stored body still lists what it waited for."""
     if record.result.status == "running":
         record.result.pending = []

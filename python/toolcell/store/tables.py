@@ -1,6 +1,6 @@
-"""The tables as they are today. A change here needs a migration.
+"""The tables. A change here needs a migration.
 
-Times are Unix milliseconds. Text from users is either JSON (`body`, `summary`) or a `formats.tag`.
+Times are Unix milliseconds. Text from users is either JSON (`body`, `summary`) or a `rows.tag`.
 """
 
 from sqlalchemy import (

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, column, func, inspect, select, table
 from toolcell.store.database import Database
 from toolcell.store.errors import StoreError
 
-# Listed here so that an ordinary start does not pay for importing Alembic.
+# Listed here so that an ordinary start need not import Alembic.
 REVISIONS = ("1",)
 VERSION_TABLE = "toolcell_version"
 MIGRATIONS = Path(__file__).with_name("migrations")
@@ -32,7 +32,7 @@ def _is_current(connection: Connection, name: str) -> bool:
 
 def upgrade(database: Database) -> None:
     """Run the migrations that are due, all or none. Raises StoreError."""
-    database.prepare()
+    database.create_file()
     with database.transaction("read") as connection:
         if _is_current(connection, database.name):
             return

@@ -1,30 +1,31 @@
-"""The mutation log: the one transaction that lets a write go, and the write's outcome."""
+"""The transaction that must commit before a write is sent, and the write's outcome."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, Row, select, update
+from sqlalchemy import Connection, Row, insert, select, update
 
 from toolcell.contract import CallStatus
+from toolcell.policy import Quota
 from toolcell.record import Write
-from toolcell.store import approvals, quotas
+from toolcell.store import approvals
 from toolcell.store.database import clock, now, upsert
-from toolcell.store.errors import Conflict, LeaseLost
-from toolcell.store.formats import from_millis, pack, tag, unpack
+from toolcell.store.errors import Conflict, LeaseLost, QuotaExceeded
 from toolcell.store.leases import Lease
-from toolcell.store.tables import runs, writes
+from toolcell.store.rows import from_millis, pack, tag, unpack
+from toolcell.store.tables import quota_uses, quotas, runs, writes
 
 
-def hold(connection: Connection, lease: Lease) -> Row[*tuple[Any, ...]]:
-    """Lock the run's row, if the lease stands. Raises LeaseLost."""
+def lock_leased_run(connection: Connection, lease: Lease) -> Row[*tuple[Any, ...]]:
+    """Lock the run's row, if the lease is still valid. Raises LeaseLost."""
     query = select(
         runs.c.id, runs.c.tenant, runs.c.policy, runs.c.writes, runs.c.deadline, runs.c.cancelled
     ).where(
         runs.c.id == tag(lease.run_id), runs.c.holder == lease.holder, runs.c.status == "running"
     )
     row = connection.execute(query.with_for_update()).first()
-    # The clock is read after the lock, which may have been long in coming.
+    # The clock is read after the lock, which may have taken long to get.
     if row is None or row.deadline <= now(connection):
         raise LeaseLost(lease.run_id)
     if row.cancelled:
@@ -32,15 +33,15 @@ def hold(connection: Connection, lease: Lease) -> Row[*tuple[Any, ...]]:
     return row
 
 
-def intend(
+def log_intent(
     connection: Connection,
     lease: Lease,
     write: Write | None,
     approval: tuple[str, str] | None,
-    wanted: Sequence[quotas.Quota],
+    wanted: Sequence[Quota],
     attempt: str,
 ) -> None:
-    run = hold(connection, lease)
+    run = lock_leased_run(connection, lease)
     count = run.writes
     if write is not None:
         count += 1
@@ -57,14 +58,41 @@ def intend(
             raise Conflict(f"call {write.call_id!r} is already in the log, and is never sent twice")
     if approval is not None:
         approvals.use(connection, run.id, *approval)
-    # Renewal skips locked rows, so a run that writes without pause renews its own lease.
+    # Renewal skips locked rows, so a run that writes all the time must renew its own lease.
     renewal = update(runs).values(writes=count, deadline=clock(connection) + lease.millis)
     connection.execute(renewal.where(runs.c.id == run.id))
     # Last, since other runs wait for these locks.
-    quotas.use(connection, run.tenant, run.policy, wanted)
+    use_quotas(connection, run.tenant, run.policy, wanted)
 
 
-def settle(connection: Connection, run_id: str, call_id: str, status: CallStatus) -> None:
+def use_quotas(connection: Connection, tenant: str, policy: str, wanted: Sequence[Quota]) -> None:
+    """Count one call under each quota. Raises QuotaExceeded.
+
+    Uses are numbered, and use N may happen once use N - count has left the window. That is exact
+    at every instant, and costs one look-up however large the quota is.
+    """
+    # Sorted, to avoid deadlocks.
+    for label, quota in sorted({quota.name: quota for quota in wanted}.items()):
+        name = f"{tenant} {policy} {tag(label)}"
+        counter = upsert(connection, quotas).values(name=name, used=1)
+        counter = counter.on_conflict_do_update(
+            index_elements=["name"], set_={"used": quotas.c.used + 1}
+        )
+        number = connection.execute(counter.returning(quotas.c.used)).scalar_one()
+        moment, window = now(connection), round(quota.seconds * 1000)
+        if number > quota.count:
+            oldest = connection.scalar(
+                select(quota_uses.c.used_at).where(
+                    quota_uses.c.name == name, quota_uses.c.number == number - quota.count
+                )
+            )
+            if quota.count < 1 or (oldest is not None and oldest >= moment - window):
+                raise QuotaExceeded(quota)
+        row = {"name": name, "number": number, "used_at": moment, "expires_at": moment + window}
+        connection.execute(insert(quota_uses), row)
+
+
+def log_outcome(connection: Connection, run_id: str, call_id: str, status: CallStatus) -> None:
     """A known outcome is final."""
     connection.execute(
         update(writes)
@@ -74,8 +102,8 @@ def settle(connection: Connection, run_id: str, call_id: str, status: CallStatus
     )
 
 
-def withdraw(connection: Connection, run_id: str, attempt: str) -> None:
-    """Mark an intent as never sent, if this attempt did log it."""
+def mark_unsent(connection: Connection, run_id: str, attempt: str) -> None:
+    """Does nothing unless this attempt logged an intent."""
     connection.execute(
         update(writes)
         .where(writes.c.run_id == tag(run_id), writes.c.attempt == attempt)

@@ -1,4 +1,4 @@
-"""Background work that any replica may do: ending overdue runs, and retention."""
+"""Background work on every replica: ending overdue runs, and deleting old ones."""
 
 import asyncio
 import contextlib
@@ -26,11 +26,13 @@ def _overdue(connection: Connection) -> Sequence[str]:
     return connection.scalars(query).all()
 
 
-async def reap(database: Database) -> None:
+async def _end_overdue(database: Database) -> None:
     """End the runs whose lease has lapsed or whose pause has expired."""
-    for run in await database.run("read", _overdue, lane="upkeep"):
+    for run in await database.run("read", _overdue, pool="maintenance"):
         try:
-            await database.run("durable", partial(lifecycle.reap, run_id=run), lane="upkeep")
+            await database.run(
+                "durable", partial(lifecycle.end_overdue, run_id=run), pool="maintenance"
+            )
         except Unavailable:
             raise
         except StoreError as error:
@@ -62,19 +64,19 @@ def _prune_expired(connection: Connection) -> int:
 async def prune(database: Database, retention: float) -> None:
     """Delete the runs that ended more than `retention` seconds ago, and whatever has expired."""
     for work in (partial(_prune_runs, retention=retention), _prune_expired):
-        while await database.run("relaxed", work, lane="upkeep") == CHUNK:  # noqa: ASYNC110
+        while await database.run("relaxed", work, pool="maintenance") == CHUNK:  # noqa: ASYNC110
             # Other processes poll for SQLite's lock, and need a gap to find it free.
             await asyncio.sleep(0.02)
 
 
-async def reap_forever(database: Database, lease: float) -> None:
+async def end_overdue_forever(database: Database, lease: float) -> None:
     while True:
         await asyncio.sleep(min(1.0, lease / 4))
         with contextlib.suppress(StoreError):
-            await reap(database)
+            await _end_overdue(database)
             if database.problem:
                 # A full disk still answers reads, so only a write shows that it has recovered.
-                await database.run("durable", _probe, lane="upkeep")
+                await database.run("durable", _probe, pool="maintenance")
 
 
 def _probe(connection: Connection) -> None:
@@ -83,7 +85,7 @@ def _probe(connection: Connection) -> None:
 
 async def prune_forever(database: Database, retention: float) -> None:
     while True:
-        # It waits first, so a short command never applies its retention to a service's store.
+        # Sleep first, so a short command never applies its retention to a service's store.
         await asyncio.sleep(min(_PRUNE_EVERY, max(retention, 0.1)))
         with contextlib.suppress(StoreError):
             await prune(database, retention)

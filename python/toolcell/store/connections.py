@@ -106,7 +106,7 @@ def postgres_engine(url: URL) -> Engine:
         return create_engine(
             url,
             connect_args={**defaults, "client_encoding": "utf8"},
-            # Each statement after a row lock must see what the lock's last holder committed.
+            # After taking a row lock, a statement must see what the last holder committed.
             isolation_level="READ COMMITTED",
             pool_size=POOL,
             pool_use_lifo=True,
