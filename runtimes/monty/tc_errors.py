@@ -75,13 +75,25 @@ def maker(kind):
 
     def make(*args, **kwargs):
         if _is_native(kind) and (not args or (len(args) == 1 and isinstance(args[0], str))):
-            return kind(*args, **kwargs)
+            return _mark_as_own(kind(*args, **kwargs))
         error = base(kind)(*args, **kwargs)
         if isinstance(error, Raised) and not error.args:
             error.args = args
         return error
 
     return make
+
+
+def _mark_as_own(error):
+    """Keep an error that the script made from being taken for a gap in Monty."""
+    report = (type(error).__name__, str(error)[:300])
+    if isinstance(error, SUSPECT) and report not in cleared:
+        cleared.add(report)
+        try:  # noqa: SIM105
+            link.ask("made", *report)
+        except (NotImplementedError, RecursionError):
+            pass  # Inside a builtin's callback the host is out of reach.
+    return error
 
 
 def raising(error, line=None):

@@ -1,6 +1,7 @@
 """`paginate`."""
 
 from tc_core import link
+from tc_iterators import islice
 from tc_tools import LAZY, Tool, pack, unpack
 
 
@@ -66,7 +67,7 @@ class Paginate(Tool):
 
 
 class Lists:
-    """What `paginate` gave, in a script that may hand it to `next`."""
+    """What `paginate` gave, in a script that may take items off its front."""
 
     tracked = False
     made = None
@@ -74,10 +75,29 @@ class Lists:
 
 lists = Lists()
 lists.made = {}
+peeked = {}
 
 
 def take(source, *default):
     """`next`."""
     if id(source) not in lists.made:
         return next(source, *default)
+    peeked[id(source)] = max(peeked.get(id(source), 0) - 1, 0)
     return source.pop(0) if source else next(iter(source), *default)
+
+
+def peek_batch(rows, size):
+    """`_tc_peek`: `islice` outside a `while` loop. Counts the items, and leaves them in place."""
+    if id(rows) in lists.made:
+        peeked[id(rows)] = len(rows[:size])
+    return islice(rows, size)
+
+
+def take_batch(rows, size):
+    """`_tc_take`: `islice` in a `while` loop. Removes its items and those of an earlier peek."""
+    if id(rows) not in lists.made:
+        return islice(rows, size)
+    rows[: peeked.pop(id(rows), 0)] = []
+    batch = islice(rows, size)
+    rows[:size] = []
+    return batch

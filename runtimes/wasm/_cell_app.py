@@ -1,6 +1,6 @@
 """The exports. What this module imports is in the snapshot that each run starts from.
 
-The order here keeps what every run touches close together, and apart from what few do.
+The order of the imports keeps the objects that every run uses on few memory pages.
 """
 
 import random
@@ -9,7 +9,7 @@ import wit_world
 from _cell import heap, library
 
 library.keep_standard_library()
-heap.plug_holes()
+heap.fill_holes()
 
 from _cell import ambient, calls, runner  # noqa: E402
 
@@ -21,11 +21,11 @@ class WitWorld(wit_world.WitWorld):
     def __init__(self) -> None:
         """The last code to run before the snapshot."""
         for _ in range(64):  # Lets CPython specialise the bytecode of the common path.
-            runner.rehearse()
+            runner.warm_up()
         # componentize-py reseeds `random` on the first call, slowly. Each run seeds it anyway.
         random.seed = lambda: None
-        heap.make_immortal(runner.spare)
-        heap.settle()
+        heap.make_immortal(runner.reserve)
+        heap.freeze()
 
     def warm(self, unused: str) -> str:
         random.seed = _seed

@@ -1,5 +1,5 @@
-;; The extension module `_memory`: what Python code cannot do. It runs inside the
-;; sandbox like the rest of the guest, so no guard rests on it.
+;; The extension module `_memory`: makes objects immortal, which Python code cannot do. It runs
+;; inside the sandbox like the rest of the guest, and no limit or policy rule depends on it.
 (module
   (@dylink.0 (mem-info (memory 128 2) (table 1 0)))
   (import "env" "memory" (memory 0))

@@ -177,6 +177,16 @@ async def test_a_script_can_look_tools_up(run):
             "while batch := list(islice(p, 12)):\n    sizes.append(len(batch))\nsizes",
             [12, 12, 1],
         ),
+        (
+            "from itertools import islice\nsizes = [len(p), p[0]['id'], sum(1 for _ in p)]\n"
+            "while batch := list(islice(p, 12)):\n    sizes.append(len(batch))\nsizes",
+            [25, 0, 25, 12, 12, 1],
+        ),
+        (
+            "import itertools\nids = []\nbatch = [*itertools.islice(p, 12)]\nwhile batch:\n"
+            "    ids.append(batch[0]['id'])\n    batch = [*itertools.islice(p, 12)]\nids",
+            [0, 12, 24],
+        ),
         ("len([1 for a in p for b in p])", 625),
         ("[len(await p), len([r async for r in p])]", [25, 25]),
     ],
@@ -184,6 +194,51 @@ async def test_a_script_can_look_tools_up(run):
 async def test_a_stored_paginate_is_a_list(run, use, expected):
     result = await run(f"p = paginate(list_rows, n=25)\n{use}")
     assert (result.error, result.result, len(result.calls)) == (None, expected, 3)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "try:\n    rows = paginate(fail)\nexcept ToolError:\n    print('caught')",
+        "def rows():\n    return paginate(fail)\n"
+        "try:\n    rows()\nexcept Exception:\n    print('caught')",
+        "import contextlib\nwith contextlib.suppress(ToolError):\n"
+        "    rows = paginate(fail)\n    print('not ')\nprint('caught')",
+    ],
+)
+async def test_a_failing_paginate_is_caught_where_it_is_called(run, code):
+    result = await run(code)
+    assert (result.stdout, result.error) == ("caught\n", None)
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        'if __name__ == "__main__":\n    pass',
+        "# exec, eval, globals and locals",
+        'options = {"vars": 1}',
+        "vars = {}\nprint(vars, dict(eval=1), end='')",
+        "def exec(locals):\n    return locals\nexec(1)",
+    ],
+)
+async def test_stored_calls_are_gathered_whatever_words_stand_beside(
+    make_cell, shop, engine, beside
+):
+    cell = await make_cell(f'engine = "{engine}"\n' + shop.toml())
+    calls = "calls = [refund(o, 1) for o in ('o1', 'o2', 'o3')]\nawait asyncio.gather(*calls)"
+    assert len((await cell.execute(f"{beside}\n{calls}")).pending) == 3
+    calls = "calls = [fail(), add(1, 2)]\n(await asyncio.gather(*calls, return_exceptions=True))[1]"
+    assert (await cell.execute(f"{beside}\n{calls}")).result == 3
+
+
+@pytest.mark.parametrize("kind", ["RuntimeError", "TypeError", "NotImplementedError"])
+@pytest.mark.parametrize("text", ["Monty", "not yet supported", "Monty does not support this"])
+async def test_a_computed_error_message_is_never_taken_for_a_gap(run, kind, text):
+    for error in (f"{kind}(f'{{inputs[\"text\"]}}!')", f"{kind}(inputs['text'] + '!')"):
+        code = f"try:\n    raise {error}\nexcept {kind} as error:\n    print(error)\nraise {error}"
+        result = await run(code, inputs={"text": text})
+        assert (result.stdout, result.error.kind) == (f"{text}!\n", "exception")
+        assert result.error.message == f"{kind}: {text}!"
 
 
 async def test_an_empty_paginate_is_false(run):

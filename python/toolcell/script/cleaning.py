@@ -1,8 +1,9 @@
-"""Takes off what a model or an editor put around a script, and keeps its line numbers."""
+"""Removes the code fence or the indent around a script, and keeps its line numbers."""
 
 import re
+from collections.abc import Iterator
+from typing import Literal
 
-from toolcell.script.lines import line_starts
 from toolcell.script.syntax import parse
 
 _FENCE = re.compile(r"^[ \t]*+(?P<mark>`{3,}+|~{3,}+)[ \t]*+(?P<tag>[^`\n]*+)$", re.MULTILINE)
@@ -11,19 +12,7 @@ _FIRST_MARGIN = re.compile(r"(?:[ \t\f]*+(?:#[^\n]*+)?\n)*+([ \t]*+)")
 _NO_CODE = re.compile(r"[ \t\f]*+(?:[#\n]|\Z)")
 
 
-def clean(text: str) -> str:
-    """The script within `text`. Where that is in doubt, the engine gets to report the error."""
-    if not text.isascii():
-        # No engine can be sent a lone surrogate. In a string, its escape means the same.
-        text = text.removeprefix("\ufeff").encode(errors="backslashreplace").decode()
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if "```" in text or "~~~" in text:
-        text = _unfence(text)
-    return _dedent(text) if text[:1] in " \t\f\n#" else text
-
-
-def _unfence(text: str) -> str:
+def unfence(text: str) -> str:
     if inline := _INLINE.fullmatch(text):
         return inline[1] + inline[2]
     opening = _next_fence(text, 0)
@@ -52,7 +41,7 @@ def _unfence(text: str) -> str:
 
 
 def _next_fence(text: str, at: int) -> re.Match[str] | None:
-    for start, place in line_starts(text, at):
+    for start, place in _line_starts(text, at):
         if place != "string" and (fence := _FENCE.match(text, start)):
             return fence
     return None
@@ -66,14 +55,14 @@ def _is_code(text: str) -> bool:
     return not root.has_error and any(not child.is_extra for child in root.children)
 
 
-def _dedent(text: str) -> str:
+def dedent(text: str) -> str:
     first = _FIRST_MARGIN.match(text)
     margin = first[1] if first else ""
     if not margin:
         return text
     pieces = []
     end = 0
-    for start, place in line_starts(text):
+    for start, place in _line_starts(text):
         if place == "string":
             continue
         if text.startswith(margin, start):
@@ -83,3 +72,62 @@ def _dedent(text: str) -> str:
             # Moving only the other lines could put this one inside a block.
             return text
     return "".join(pieces) + text[end:]
+
+
+Place = Literal["statement", "continuation", "string"]
+
+_CODE = re.compile(
+    r"""\#[^\n]*|\\?\n|[()\[\]{}:]|(?P<fields>\b(?i:r?[ft]|[ft]r))?(?P<quote>'''|\"\"\"|['"])"""
+)
+_TEXT = re.compile(r"""\\[^{}]|\n|['"{}]""")
+_FIELD, _FORMAT = "field", "format"
+
+
+def _line_starts(text: str, at: int = 0) -> Iterator[tuple[int, Place]]:
+    """The offset and place of each line from `at`, in one pass over any text.
+
+    The text is not yet Python, and before 3.12 `tokenize` cannot follow quotes in an f-string.
+    """
+    yield at, "statement"
+    # Open brackets, f-string fields and their formats, and quotes (after an "f" if with fields).
+    opened: list[str] = []
+    strings = 0
+    while True:
+        top = opened[-1] if opened else " "
+        quoted = top[-1] in "'\""
+        in_text = quoted or top == _FORMAT
+        found = (_TEXT if in_text else _CODE).search(text, at)
+        if not found:
+            return
+        token, at = found[0], found.end()
+        quote = top.lstrip("f")
+        if token[-1] == "\n":
+            if quoted and token == "\n" and len(quote) == 1:
+                opened.pop()
+                strings -= 1
+            joined = opened or token != "\n"
+            yield at, "string" if strings else "continuation" if joined else "statement"
+        elif quoted:
+            if text.startswith(quote, found.start()):
+                at = found.start() + len(quote)
+                opened.pop()
+                strings -= 1
+            elif token == "{" and top[0] == "f":
+                if text.startswith("{", at):
+                    at += 1
+                else:
+                    opened.append(_FIELD)
+        elif in_text:
+            if token == "{":
+                opened.append(_FIELD)
+            elif token == "}":
+                opened.pop()
+        elif found["quote"]:
+            opened.append(("f" if found["fields"] else "") + found["quote"])
+            strings += 1
+        elif token in "([{":
+            opened.append(token)
+        elif token in ")]}" and opened:
+            opened.pop()
+        elif token == ":" and top == _FIELD:
+            opened[-1] = _FORMAT

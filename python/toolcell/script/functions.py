@@ -1,4 +1,4 @@
-"""The script's own functions, as far as the source leaves no doubt about them."""
+"""Which parameter takes an argument, and which function a `return` leaves, where certain."""
 
 from tree_sitter import Node
 

@@ -28,11 +28,12 @@ class Script(Struct, frozen=True, kw_only=True):
     source: str
     """The caller's text without its fence or its common indent. Tracebacks quote this."""
     code: str
-    """What runs: `source` with two hooks, which each engine provides.
+    """What runs: `source` with hooks, which each engine provides.
 
     `await x` becomes `await _tc_await(x)`, which makes a finished value awaitable. A call that
     feeds `await`, `gather` or a task goes from `f(...)` to `_tc_later(f)(...)`, which starts a
-    tool without blocking, and is `f` itself for anything else.
+    tool without blocking, and is `f` itself for anything else. Where a `while` loop takes batches
+    from a stored `paginate`, `islice` becomes `_tc_take` in the loop and `_tc_peek` outside it.
     """
     last_expression: tuple[int, int] | None = None
     """Where in `code` the last statement is, in characters, if it is an expression.

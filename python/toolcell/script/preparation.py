@@ -6,17 +6,15 @@ import re
 from tree_sitter import Node
 
 from toolcell.contract import Notice
-from toolcell.script.batches import keep_as_iterators
-from toolcell.script.cleaning import clean
+from toolcell.script.cleaning import dedent, unfence
 from toolcell.script.model import Script
-from toolcell.script.outline import BUILTINS, Outline
-from toolcell.script.references import find_imports, find_references
+from toolcell.script.names import BUILTINS, NameAnalysis, find_imports, find_references
 from toolcell.script.rewriting import apply_edits, find_edits
 from toolcell.script.syntax import breaks_line, line_of, parse, parts, text_of, trusted_until
 
 _WORD = re.compile(r"[^\W\d]\w*")
 _CALLED = re.compile(r"(?<![.\w])(\w++)\s*+\(")
-# A script with none of these words, that calls only builtins, has nothing to outline.
+# A script with none of these words, that calls only builtins, has no names to analyse.
 _NOTABLE = frozenset(
     {"__import__", "actions", "asyncio", "await", "def", "import", "mcp", "return", "toolcell"}
 )
@@ -41,7 +39,7 @@ def prepare(text: str) -> Script:
 
     Raises TooComplex.
     """
-    source = clean(text)
+    source = _clean(text)
     data = source.encode()
     root = parse(source).root_node
     words = frozenset(_WORD.findall(source))
@@ -51,23 +49,34 @@ def prepare(text: str) -> Script:
         span = _span(last, data, data, 0)
         return Script(source=source, code=source, last_expression=span, words=words)
 
-    outline = Outline(root, data)
-    sound = not root.has_error
-    edits = find_edits(root, outline, words) if "await" in words or "asyncio" in words else []
-    if sound and words >= _BATCHING:
-        edits = sorted(edits + keep_as_iterators(root, outline))
+    analysis = NameAnalysis(root, data)
+    is_valid = not root.has_error
+    needs_hooks = "await" in words or "asyncio" in words or words >= _BATCHING
+    edits = find_edits(root, analysis) if needs_hooks else []
     code = apply_edits(data, edits) if edits else data
     shift = sum(len(e.text) - e.drop for e in edits if e.offset < last.start_byte) if last else 0
     return Script(
         source=source,
         code=code.decode() if edits else source,
         last_expression=_span(last, data, code, shift),
-        returns=outline.returns,
+        returns=analysis.returns(),
         words=words,
-        imports=find_imports(outline, words),
-        references=find_references(outline, words, sound=sound),
-        warnings=_never_called(statements, outline) if sound and "def" in words else (),
+        imports=find_imports(analysis),
+        references=find_references(analysis, words, is_valid=is_valid),
+        warnings=_never_called(statements, analysis) if is_valid and "def" in words else (),
     )
+
+
+def _clean(text: str) -> str:
+    """The script within `text`. Where that is in doubt, the engine gets to report the error."""
+    if not text.isascii():
+        # No engine can be sent a lone surrogate. In a string, its escape means the same.
+        text = text.removeprefix("\ufeff").encode(errors="backslashreplace").decode()
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+    if "```" in text or "~~~" in text:
+        text = unfence(text)
+    return dedent(text) if text[:1] in " \t\f\n#" else text
 
 
 def _last_expression(root: Node, statements: list[Node], data: bytes) -> Node | None:
@@ -107,15 +116,15 @@ def _span(last: Node | None, data: bytes, code: bytes, shift: int) -> tuple[int,
     return len(code[:start].decode()), len(code[:end].decode())
 
 
-def _never_called(statements: list[Node], outline: Outline) -> tuple[Notice, ...]:
+def _never_called(statements: list[Node], analysis: NameAnalysis) -> tuple[Notice, ...]:
     functions = {
-        text_of(node.named_children[0], outline.data): node
+        text_of(node.named_children[0], analysis.data): node
         for node in statements
         if node.type == "function_definition"
     }
-    if "main" in functions and not _mentions_main(statements, functions["main"], outline.data):
+    if "main" in functions and not _mentions_main(statements, functions["main"], analysis.data):
         name = "main"
-    elif functions and all(_only_declares(node, outline.data) for node in statements):
+    elif functions and all(_only_declares(node, analysis.data) for node in statements):
         name = next(reversed(functions))
     else:
         return ()

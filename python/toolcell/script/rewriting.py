@@ -1,4 +1,4 @@
-"""Puts the two hooks into a script without moving any of it to another line."""
+"""Puts the hooks into a script without moving any of it to another line."""
 
 import re
 from bisect import bisect_right
@@ -6,14 +6,17 @@ from typing import NamedTuple
 
 from tree_sitter import Node
 
-from toolcell.script.deferral import Flow
-from toolcell.script.outline import Outline
+from toolcell.script.deferral import AwaitAnalysis
+from toolcell.script.names import NameAnalysis
 from toolcell.script.syntax import (
     BRACKETED,
     NOT_PRIMARY,
     TooComplex,
+    TreeIndex,
     breaks_line,
+    inside,
     parts,
+    text_of,
     trusted_until,
 )
 
@@ -32,11 +35,12 @@ class Edit(NamedTuple):
     drop: int = 0
 
 
-def find_edits(root: Node, outline: Outline, words: frozenset[str]) -> list[Edit]:
+def find_edits(root: Node, analysis: NameAnalysis) -> list[Edit]:
     """The edits, in order. Raises TooComplex."""
-    data = outline.data
-    flow = Flow(root, outline, words)
-    wraps = [(operand, b"_tc_await(") for node in flow.awaits if (operand := _operand(node, data))]
+    data, index = analysis.data, analysis.index
+    operands = (_operand(node, data) for node in index.nodes["await"])
+    wraps = [(operand, b"_tc_await(") for operand in operands if operand]
+    edits = []
     if root.has_error:
         # Either the script is wrong or it is newer than the grammar. Then `await` must still
         # work, but a use of a variable may be hidden, so every call blocks.
@@ -48,15 +52,51 @@ def find_edits(root: Node, outline: Outline, words: frozenset[str]) -> list[Edit
             if not _GOES_ON.match(data, node.end_byte)
         ]
     else:
-        wraps += [(call.named_children[0], b"_tc_later(") for call in flow.deferred()]
-    edits = []
+        wraps += [
+            (call.named_children[0], b"_tc_later(") for call in AwaitAnalysis(analysis).deferred()
+        ]
+        edits += _batch_edits(analysis)
     for node, hook in wraps:
-        if not breaks_line(node, data) or _in_brackets(node, flow):
+        if not breaks_line(node, data) or _in_brackets(node, index):
             start, end = node.start_byte, node.end_byte
             gap = b" " if data[start - 1 : start].isalpha() else b""
             edits += [Edit(start, len(data) - end + 1, gap + hook), Edit(end, 0, b")")]
     edits.sort()
-    return sorted(edits + _keep_labels(flow, edits, data))
+    return sorted(edits + _keep_labels(index, edits, data))
+
+
+def _batch_edits(analysis: NameAnalysis) -> list[Edit]:
+    """`while batch := list(islice(rows, n))` ends only if `islice` uses up a stored `paginate`."""
+    data, index = analysis.data, analysis.index
+
+    def calls(node: Node | None, *names: str) -> bool:
+        return bool(
+            node and node.type == "call" and analysis.meaning(node.named_children[0]) in names
+        )
+
+    stored = {
+        text_of(node.named_children[0], data)
+        for node in index.nodes["assignment"]
+        if calls(node.child_by_field_name("right"), "paginate", "toolcell.paginate")
+    }
+    slices = {
+        call: name
+        for call in (analysis.calls if stored else ())
+        if calls(call, "islice", "itertools.islice")
+        if len(given := parts(call.named_children[-1])) == 2
+        if (name := text_of(given[0], data)) in stored
+    }
+    ordered = list(slices)
+    in_loops = {call for loop in index.nodes["while_statement"] for call in inside(ordered, loop)}
+    batched = {slices[call] for call in in_loops}
+    edits = []
+    for call, name in slices.items():
+        callee = call.named_children[0]
+        text = data[callee.start_byte : callee.end_byte].lstrip(b"* ")
+        if name in batched and b"\n" not in text:
+            hook = b"_tc_take" if call in in_loops else b"_tc_peek"
+            edits.append(Edit(callee.end_byte - len(text), len(data) + 2, hook, len(text)))
+    return edits
 
 
 def apply_edits(data: bytes, edits: list[Edit]) -> bytes:
@@ -79,9 +119,9 @@ def _operand(node: Node, data: bytes) -> Node | None:
     return operand
 
 
-def _in_brackets(node: Node, flow: Flow) -> bool:
+def _in_brackets(node: Node, index: TreeIndex) -> bool:
     for _ in range(_MAX_CLIMB):
-        parent = flow.parents.get(node.id)
+        parent = index.parents.get(node.id)
         if parent is None:
             break
         if parent.type in BRACKETED or parent.type in ("parameters", "with_clause"):
@@ -92,12 +132,12 @@ def _in_brackets(node: Node, flow: Flow) -> bool:
     return False
 
 
-def _keep_labels(flow: Flow, edits: list[Edit], data: bytes) -> list[Edit]:
+def _keep_labels(index: TreeIndex, edits: list[Edit], data: bytes) -> list[Edit]:
     """`f"{await x=}"` prints its own source, so it becomes `f"await x={await ...!r}"`."""
     offsets = [edit.offset for edit in edits]
     room = _MAX_LABEL_GROWTH * len(data)
     added = []
-    for field in flow.fields:
+    for field in index.of_type("interpolation", "format_expression"):
         start = field.start_byte
         children = field.children
         kinds = [child.type for child in children]
@@ -110,7 +150,7 @@ def _keep_labels(flow: Flow, edits: list[Edit], data: bytes) -> list[Edit]:
         room -= len(label)
         if room < 0:
             raise TooComplex("The script nests f-string fields with `=` too deeply. Flatten them.")
-        string = flow.parents[field.id]
+        string = index.parents[field.id]
         quote = data[string.end_byte - 1 : string.end_byte]
         plain = string.type == "string" and quote not in label and data[start - 1] != ord("\\")
         if not plain or _NEEDS_QUOTING.search(label):

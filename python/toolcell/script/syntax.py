@@ -1,7 +1,10 @@
-"""The one place where a script meets the parser, which is native code inside the host."""
+"""Parses a script with tree-sitter, which is native code, and indexes the tree."""
 
 import re
 import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Sequence, Set
 
 import tree_sitter_python
 from tree_sitter import Language, Node, Parser, Point, Tree
@@ -84,6 +87,39 @@ def _parse_in_steps(data: bytes) -> Tree:
     # `Node.text` goes on reading through the callback.
     deadline = float("inf")
     return tree
+
+
+class TreeIndex:
+    """A tree's named nodes by type, in source order, with the parent and the scope of each.
+
+    A node of a type in `scopes` is the scope of those inside it. One in `skip` is not entered.
+    """
+
+    def __init__(self, root: Node, scopes: Set[str], skip: Set[str] = frozenset()) -> None:
+        self.nodes: defaultdict[str, list[Node]] = defaultdict(list)
+        # By `Node.id`. `Node.parent` would search down from the root each time.
+        self.parents: dict[int, Node] = {}
+        self.scopes: dict[int, Node] = {root.id: root}
+        stack = [root]
+        while stack:
+            node = stack.pop()
+            kind = node.type
+            self.nodes[kind].append(node)
+            if kind != "identifier" and kind not in skip:
+                scope = node if kind in scopes else self.scopes[node.id]
+                for child in reversed(node.named_children):
+                    self.parents[child.id], self.scopes[child.id] = node, scope
+                    stack.append(child)
+
+    def of_type(self, *kinds: str) -> list[Node]:
+        found = [node for kind in kinds for node in self.nodes.get(kind, ())]
+        return sorted(found, key=lambda node: node.start_byte)
+
+
+def inside(nodes: Sequence[Node], outer: Node) -> Sequence[Node]:
+    """Those of `nodes`, which are in source order, that start inside `outer`."""
+    first = bisect_left(nodes, outer.start_byte, key=lambda node: node.start_byte)
+    return nodes[first : bisect_left(nodes, outer.end_byte, key=lambda node: node.start_byte)]
 
 
 def parts(node: Node) -> list[Node]:

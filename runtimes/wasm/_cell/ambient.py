@@ -1,4 +1,4 @@
-"""Stands in for what a process normally has around it: streams, entropy, threads and exit."""
+"""Replaces what needs an operating system: streams, entropy, threads and exit."""
 
 import builtins
 import io
@@ -50,7 +50,7 @@ class _Entropy:
     source: random.Random | None = None
 
     def urandom(self, size: int, /) -> bytes:
-        # Apart from `random`, so that a script's own `random.seed()` does not repeat its UUIDs.
+        # Separate from `random`, so that a script's own `random.seed()` does not repeat its UUIDs.
         self.source = self.source or random.Random(f"urandom {self.seed}")
         return self.source.randbytes(size)
 

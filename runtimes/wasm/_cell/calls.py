@@ -1,4 +1,4 @@
-"""The guest's end of the line to the host: calls that start, and answers that come back."""
+"""Sends tool calls to the host, and receives their answers."""
 
 import asyncio
 import functools
@@ -18,7 +18,7 @@ _LARGE = 200_000
 _BATCH = 1_000_000
 _MAX_ARGUMENTS = 1024 * 1024
 
-_REHEARSED = '[1,null,{"e":"f"}]'
+_WARM_UP_ANSWER = '[1,null,{"e":"f"}]'
 
 _decode = json.JSONDecoder().raw_decode
 
@@ -63,10 +63,10 @@ class Started(asyncio.Future):
 
 
 class _Wire:
-    """Calls are held until the script next waits, so that gathered ones cross together."""
+    """Buffers calls until the script next waits, so that gathered ones go in one message."""
 
     def __init__(self) -> None:
-        self.send: Callable[[str], str] = lambda message: _REHEARSED
+        self.send: Callable[[str], str] = lambda message: _WARM_UP_ANSWER
         self.count = 0
         self.starts: list[dict[str, Any]] = []
         self.held = 0

@@ -57,7 +57,7 @@ def compile_script(code: str, filename: str, last_at: int | None = None) -> Code
     `last_at` is where the last expression starts, if the host found that and no `return`.
     """
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    if last_at is not None and "async" not in code:  # Half the cost of going through a tree.
+    if last_at is not None and "async" not in code:  # Half the cost of editing the AST.
         code = f"{code[:last_at]}{RESULT} = {code[last_at:]}"
         return compile(code, filename, "exec", flags, dont_inherit=True)
     tree = compile(code, filename, "exec", flags | ast.PyCF_ONLY_AST, dont_inherit=True)

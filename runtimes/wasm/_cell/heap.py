@@ -7,34 +7,34 @@ from types import CodeType
 
 import _memory
 
-_CLEAR_STRETCH = 128 * 1024
+_CONTIGUOUS = 128 * 1024
 _BYTES_OVERHEAD = 21
-_plugs: list[object] = [None] * 60_000
+_fillers: list[object] = [None] * 60_000
 
 
-def _plug(size: int, stretch: int, slot: int) -> int:
-    """Take blocks of this size until they come out side by side. Gives the next free slot."""
+def _fill(size: int, length: int, slot: int) -> int:
+    """Allocate blocks of `size` until `length` bytes are contiguous. Returns the next slot."""
     first = start = last = 0
-    while last - start < stretch:
-        _plugs[slot] = bytes(size - _BYTES_OVERHEAD) if size > _BYTES_OVERHEAD else object()
-        if (address := id(_plugs[slot])) != last + size:
+    while last - start < length:
+        _fillers[slot] = bytes(size - _BYTES_OVERHEAD) if size > _BYTES_OVERHEAD else object()
+        if (address := id(_fillers[slot])) != last + size:
             first, start = slot, address
         slot, last = slot + 1, address
-    while stretch == _CLEAR_STRETCH and slot > first:
+    while length == _CONTIGUOUS and slot > first:
         slot -= 1
-        _plugs[slot] = None
+        _fillers[slot] = None
     return slot
 
 
-def plug_holes() -> None:
+def fill_holes() -> None:
     """Importing leaves holes on nearly every page, and malloc would scatter a run among them."""
     gc.collect()
-    slot = _plugs.index(None)
+    slot = _fillers.index(None)
     # A large block goes in the smallest hole that fits, and a small one in a hole of its own size.
     for size in (4096, 1024, 256):
-        slot = _plug(size, _CLEAR_STRETCH, slot)
+        slot = _fill(size, _CONTIGUOUS, slot)
     for size in range(240, 0, -16):
-        slot = _plug(size, 4 * size, slot)
+        slot = _fill(size, 4 * size, slot)
 
 
 def _held_by(thing: object) -> Iterator[object]:
@@ -46,10 +46,10 @@ def _held_by(thing: object) -> Iterator[object]:
         yield from dict.keys(thing)
 
 
-def make_immortal(*spared: object) -> None:
-    """To use a mortal object is to write its reference count. None of these is ever freed."""
+def make_immortal(*mortal: object) -> None:
+    """Using a mortal object writes its reference count, which copies its page."""
     gc.collect()
-    left_out = {id(thing) for thing in (*spared, spared, _plugs)}
+    left_out = {id(thing) for thing in (*mortal, mortal, _fillers)}
     waiting = gc.get_objects()
     while waiting:
         if id(thing := waiting.pop()) not in left_out:
@@ -57,10 +57,10 @@ def make_immortal(*spared: object) -> None:
             waiting += (held for held in _held_by(thing) if not sys._is_immortal(held))
 
 
-def settle() -> None:
+def freeze() -> None:
     """Call last, before the snapshot."""
-    plug_holes()
-    plug_holes()  # Those that its own variables left.
+    fill_holes()
+    fill_holes()  # The first pass leaves holes where its own variables were.
     # A collection that walked the snapshot would write to every page of it.
     gc.freeze()
     gc.set_threshold(20_000)

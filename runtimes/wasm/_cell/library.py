@@ -62,7 +62,7 @@ def keep_standard_library() -> None:
     for name in _READY.split():
         importlib.import_module(name)
     guest = Path(__file__).parents[1]
-    # Imported from source, each of our functions would lie on a page of its own, among litter.
+    # Compiling from source at import would scatter our functions among the compiler's garbage.
     _keep(guest, "_cell/*.py")
     _keep(Path("/python"), "**/*.py")
 

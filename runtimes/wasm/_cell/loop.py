@@ -1,4 +1,4 @@
-"""The one event loop of a run. It waits on the host, and takes finished values as awaitables."""
+"""The one event loop of a run. It waits on the host, and lets plain values be awaited."""
 
 import asyncio
 import heapq
@@ -71,7 +71,7 @@ class Loop(asyncio.BaseEventLoop):
         self.turns += 1
         if not ready or self.turns % _POLL_EVERY == 0:
             if timers:
-                # The clock is still while tasks spin, so let it creep towards the next timer.
+                # The clock moves only in a wait, so wait briefly even while tasks are ready.
                 due = min(max(timers[0].when() - self.time(), 0), 1e9)
                 calls.poll(min(due, 0.001) if ready else due)
             elif calls.wire.waiting:
@@ -93,7 +93,7 @@ async def _value_of(value: Any) -> Any:
 
 
 def awaitable(value: Any) -> Any:
-    """`_tc_await`."""
+    """`_tc_await`: makes a plain value awaitable."""
     return value if inspect.isawaitable(value) else _value_of(value)
 
 
@@ -117,11 +117,11 @@ def run(main: Any, **ignored: Any) -> Any:
     return result
 
 
-def _forgiving(function: Callable[..., Any], adapt: Callable[[Any], Any]) -> Callable[..., Any]:
-    def forgiving(first: Any, *args: Any, **kwargs: Any) -> Any:
+def _adapted(function: Callable[..., Any], adapt: Callable[[Any], Any]) -> Callable[..., Any]:
+    def adapted(first: Any, *args: Any, **kwargs: Any) -> Any:
         return function(adapt(first), *args, **kwargs)
 
-    return forgiving
+    return adapted
 
 
 def _futures(values: Any) -> list[asyncio.Future[Any]]:
@@ -132,9 +132,9 @@ def install() -> None:
     gather = asyncio.gather
     asyncio.gather = lambda *values, **options: gather(*map(awaitable, values), **options)
     for name in ("ensure_future", "wait_for", "shield"):
-        setattr(asyncio, name, _forgiving(getattr(asyncio, name), awaitable))
+        setattr(asyncio, name, _adapted(getattr(asyncio, name), awaitable))
     for name in ("wait", "as_completed"):
-        setattr(asyncio, name, _forgiving(getattr(asyncio, name), _futures))
+        setattr(asyncio, name, _adapted(getattr(asyncio, name), _futures))
     asyncio.run = run
     asyncio.new_event_loop = asyncio.events.new_event_loop = lambda: loop
     asyncio.set_event_loop(loop)

@@ -1,4 +1,4 @@
-"""The names that a script finds ready. Which tool a name means is for the host to say."""
+"""The names that a script can use without an import. The host resolves them to tools."""
 
 import asyncio
 import builtins
@@ -12,7 +12,7 @@ from typing import Any
 from _cell import calls
 from _cell.calls import ToolDenied, ToolError
 from _cell.loop import awaitable
-from _cell.pages import Pages
+from _cell.pages import Pages, peek_batch, take_batch
 
 _loads = json.loads
 
@@ -22,7 +22,7 @@ def _is_special(name: str) -> bool:
 
 
 class Tool:
-    """A tool, or on the way to one: `mcp.files.docs.create` names the tool `docs.create`."""
+    """A tool, or a prefix of its name: `mcp.files.docs.create` names the tool `docs.create`."""
 
     def __init__(self, via: str, name: str) -> None:
         self._tc_target = (via, name)
@@ -68,21 +68,21 @@ def _exact(name: Any, arguments: Any = None, /, **keywords: Any) -> tuple[Any, .
     return *target, (), (arguments or {}) | keywords
 
 
-def _naming(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _name_first(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     return args or (kwargs.pop("name", None),)
 
 
 def call_tool(*args: Any, **kwargs: Any) -> Any:
     """Call a tool by its exact name."""
-    return calls.call(*_exact(*_naming(args, kwargs), **kwargs))
+    return calls.call(*_exact(*_name_first(args, kwargs), **kwargs))
 
 
 def later(function: Any) -> Any:
-    """`_tc_later`."""
+    """`_tc_later`: a tool that starts without blocking, or any other function unchanged."""
     if isinstance(function, Tool):
         return lambda *args, **kwargs: calls.start(*function._tc_target, args, kwargs)
     if function is call_tool:
-        return lambda *args, **kwargs: calls.start(*_exact(*_naming(args, kwargs), **kwargs))
+        return lambda *args, **kwargs: calls.start(*_exact(*_name_first(args, kwargs), **kwargs))
     return function
 
 
@@ -107,7 +107,7 @@ def _help(subject: Any = None) -> None:
 
 
 @functools.wraps(_loads)
-def _forgiving_loads(s: Any, **options: Any) -> Any:
+def _lenient_loads(s: Any, **options: Any) -> Any:
     if isinstance(s, dict | list):
         return _loads(json.dumps(s), **options) if options else s
     return s if isinstance(s, int | float) else _loads(s, **options)
@@ -130,8 +130,9 @@ def install() -> None:
     modules["toolcell"] = toolcell
     sys.modules.update(modules)
     hooks = {"_tc_await": awaitable, "_tc_later": later}
+    hooks |= {"_tc_peek": peek_batch, "_tc_take": take_batch}
     vars(builtins).update(modules | helpers | hooks, asyncio=asyncio, json=json, help=_help)
-    json.loads = _forgiving_loads
+    json.loads = _lenient_loads
 
 
 def bind(inputs: Any, servers: list[str], tools: list[str]) -> None:

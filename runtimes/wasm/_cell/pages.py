@@ -1,5 +1,7 @@
 """What `paginate` gives: a list that reads a page when one of its items is first needed."""
 
+import ast
+import functools
 import json
 import opcode
 import sys
@@ -7,7 +9,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, tee
 from typing import Any
 
-from _cell import calls
+from _cell import calls, report
 from _cell.loop import awaitable
 
 _iterencode = json.JSONEncoder.iterencode
@@ -15,7 +17,7 @@ _ADD_IN_PLACE = bytes([opcode.opmap["BINARY_OP"], opcode._nb_ops.index(("NB_INPL
 
 
 class _Reader:
-    """The calls for the pages of one `paginate`."""
+    """Makes the tool calls of one `paginate`."""
 
     def __init__(self, via: str, name: str) -> None:
         self._via, self._name = via, name
@@ -27,7 +29,7 @@ class _Reader:
     def items(self, args: Any, kwargs: Any) -> Iterator[Any]:
         while kwargs is not None:
             try:
-                page, kwargs = self._turn(args, kwargs)
+                page, kwargs = self._read_page(args, kwargs)
             except Exception as error:
                 self._failure = error
                 raise
@@ -35,18 +37,18 @@ class _Reader:
             yield from page
 
     def end(self) -> None:
-        """After a failure the items fail again, and never seem to have ended."""
+        """Raise an earlier failure again, so that a failed read never looks like a short list."""
         if self._failure:
             raise self._failure
 
     def want_all(self, wanted: bool) -> None:
-        """Only while every page is sure to be wanted is one asked for ahead of need."""
+        """Turn reading ahead on or off. It is on only while the script needs every page."""
         self._all_wanted = wanted
         if self._ahead:  # The page before it could not be parsed or kept.
             calls.wire.cancels.append(self._ahead)
             self._ahead = None
 
-    def _turn(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _read_page(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         id = self._ahead or calls.wire.start(self._via, self._name, args, kwargs, True)
         self._ahead = None
         if self._all_wanted:
@@ -65,14 +67,17 @@ class _Reader:
 
 
 class Pages:
-    """Not a subclass of list, whose C code would take the items read so far for all of them."""
+    """Not a subclass of list: C code would see only the items that were read so far."""
 
     def __init__(self, via: str, name: str, args: Any, kwargs: Any) -> None:
         self._front: list[Any] = []
+        self._peeked = 0
         self._reader = reader = _Reader(via, name)
         # A tee keeps only what can still be reached, so a loop over `paginate(...)` streams.
         (self._rest,) = tee(chain(reader.items(args, kwargs), iter(reader.end, None)), 1)
         json.JSONEncoder.iterencode = _iterencode_pages
+        if _may_be_caught():
+            self._filled(1)  # So that `try: rows = paginate(tool)` sees the tool fail.
 
     def _filled(self, count: int | None = None) -> list[Any]:
         self._reader.want_all(count is None)
@@ -86,6 +91,7 @@ class Pages:
         return chain(self._front[:], self._rest.__copy__())
 
     def __next__(self) -> Any:
+        self._peeked = max(self._peeked - 1, 0)
         return self._front.pop(0) if self._front else next(self._rest)
 
     def __bool__(self) -> bool:
@@ -139,6 +145,46 @@ class Pages:
 
     def __repr__(self) -> str:
         return repr(self._filled())
+
+
+def peek_batch(rows: Any, size: Any) -> Iterator[Any]:
+    """`_tc_peek`: `islice` outside a `while` loop. Counts the items, and leaves them in place."""
+    return islice(_counted(rows) if isinstance(rows, Pages) else rows, size)
+
+
+def _counted(rows: Pages) -> Iterator[Any]:
+    for count, item in enumerate(rows, 1):
+        rows._peeked = count
+        yield item
+
+
+def take_batch(rows: Any, size: Any) -> Iterator[Any]:
+    """`_tc_take`: `islice` in a `while` loop. Removes its items and those of an earlier peek."""
+    if isinstance(rows, Pages):
+        while rows._peeked:
+            next(rows, None)
+        rows = iter(rows.__next__, object())
+    return islice(rows, size)
+
+
+def _may_be_caught() -> bool:
+    """Whether the script is inside the body of a `try` with an `except`, or of a `with`."""
+    frame = sys._getframe()
+    while frame := frame.f_back:
+        file = frame.f_code.co_filename
+        has_handlers = file in report.sources and frame.f_code.co_exceptiontable
+        if has_handlers and any(frame.f_lineno in lines for lines in _handled_lines(file)):
+            return True
+    return False
+
+
+@functools.cache
+def _handled_lines(file: str) -> list[range]:
+    return [
+        range(node.body[0].lineno, node.body[-1].end_lineno + 1)
+        for node in ast.walk(ast.parse(report.sources[file]))
+        if isinstance(node, ast.With) or getattr(node, "handlers", None)
+    ]
 
 
 async def _each(items: Iterator[Any]) -> Any:

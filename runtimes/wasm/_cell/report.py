@@ -1,4 +1,4 @@
-"""Says what went wrong, in terms of the script's own lines."""
+"""Reports errors and warnings in terms of the script's own lines."""
 
 import opcode
 import traceback
@@ -56,7 +56,7 @@ def _traceback(error: BaseException, depth: int = 0) -> str:
     return text + _headline(error)[:300] + "\n"
 
 
-def _raised_by_hand(tb: TracebackType | None) -> bool:
+def _raised_by_script(tb: TracebackType | None) -> bool:
     while tb and tb.tb_next:
         tb = tb.tb_next
     if tb is None or tb.tb_frame.f_code.co_filename not in sources:
@@ -65,7 +65,7 @@ def _raised_by_hand(tb: TracebackType | None) -> bool:
 
 
 def failure(error: BaseException) -> dict[str, Any]:
-    """An uncaught exception, as the host wants it."""
+    """An uncaught exception, in the format that the host reads."""
     while isinstance(error, BaseExceptionGroup):  # A TaskGroup wraps the error that matters.
         error = error.exceptions[0]
     lines = [line for file, line, _ in _frames(error) if file == SCRIPT]
@@ -75,7 +75,7 @@ def failure(error: BaseException) -> dict[str, Any]:
         "message": sendable(_headline(error)),
         "line": lines[-1] if lines else None,
     }
-    if type(error) in (MemoryError, RecursionError) and not _raised_by_hand(error.__traceback__):
+    if type(error) in (MemoryError, RecursionError) and not _raised_by_script(error.__traceback__):
         return described | {"kind": "memory" if type(error) is MemoryError else "stack"}
     return described | {"traceback": sendable(_traceback(error))}
 

@@ -17,8 +17,8 @@ from _cell.values import NotJson, sendable, to_json, to_message
 
 _decode = json.JSONDecoder().raw_decode
 
-_REHEARSAL = json.dumps(["print(mcp.a.b(c='d'))", None, 0, 2**52, 32768, {}, ["a"], [], {}])
-spare = [bytes(16_384)]  # Room in which to report a MemoryError.
+_WARM_UP_JOB = json.dumps(["print(mcp.a.b(c='d'))", None, 0, 2**52, 32768, {}, ["a"], [], {}])
+reserve = [bytes(16_384)]  # Freed to make room for reporting a MemoryError.
 
 
 def _finish(value: Any) -> Any:
@@ -74,11 +74,11 @@ def _compile(code: str, source: str, last_at: int | None) -> CodeType:
     try:
         return compile_script(code, calls.SCRIPT, last_at)
     except SyntaxError:
-        compile_script(source, calls.SCRIPT)  # Its error speaks of what the author wrote.
+        compile_script(source, calls.SCRIPT)  # So that the error quotes no hook.
         return compile_script(code, calls.SCRIPT)
 
 
-def _tidy(source: str) -> None:
+def _warn_of_unawaited(source: str) -> None:
     if "async" in source:
         loop.cancel_leftovers(set())
         for thing in gc.get_objects():
@@ -107,12 +107,12 @@ def _outcome(
         except NotJson as error:
             message = f"The script's result cannot be returned: {error}."
             return {"failure": {"kind": "contract", "message": sendable(message[:500])}}
-        _tidy(source)
+        _warn_of_unawaited(source)
     except BaseException as error:
-        spare.clear()
+        reserve.clear()
         if isinstance(error, MemoryError):
             vars(main).clear()
-        # Calls that the host has not heard of yet are listed, but not made.
+        # Calls that are still buffered are listed in the result, but not made.
         calls.wire.cancels += [call["id"] for call in calls.wire.starts]
         return {"failure": report.failure(error)}
     # One character over is enough for the host to see that it does not fit.
@@ -131,8 +131,8 @@ def run(job: str) -> str:
     return to_message(outcome) if outcome else "{}"
 
 
-def rehearse() -> None:
-    """Take the common path once, before the snapshot. Nobody reads what it prints."""
-    run(_REHEARSAL)
+def warm_up() -> None:
+    """Run a typical script before the snapshot. Its output is discarded."""
+    run(_WARM_UP_JOB)
     calls.wire.count = 0
     del names.mcp.a, sys.modules["mcp.a"]

@@ -31,7 +31,7 @@ def _simplify(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, (set, frozenset)):
-        # Sorted, because the order of a set changes from one build to the next.
+        # Sorted, so that both engines give the same JSON.
         try:
             return sorted(value)
         except TypeError:
@@ -84,5 +84,5 @@ def to_json(value: Any) -> str:
 
 
 def sendable(text: str) -> str:
-    """A lone surrogate would trap at the boundary."""
+    """Replace lone surrogates, which trap when they are sent to the host."""
     return text if text.isascii() else text.encode("utf-8", "replace").decode()

@@ -23,7 +23,7 @@ from toolcell.catalog.shapes import shape
 from toolcell.contract import MAX_NESTING, nests_deeper
 from toolcell.engines.base import Job
 from toolcell.engines.monty import program
-from toolcell.engines.monty.draft import Unsupported
+from toolcell.engines.monty.source import Unsupported
 from toolcell.limits import Limits
 from toolcell.masking import Masker
 from toolcell.policy import PolicyError, decide, load_policy

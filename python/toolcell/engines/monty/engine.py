@@ -25,10 +25,10 @@ from pydantic_monty._binary import find_monty_binary
 
 from toolcell.engines.base import EngineUnavailable, Failure, Host, Job, Location, Outcome
 from toolcell.engines.monty import failures
-from toolcell.engines.monty.draft import Unsupported
 from toolcell.engines.monty.fuel import FUEL_PER_SECOND, HAS_CPU_CLOCK, cpu_seconds
 from toolcell.engines.monty.program import Program, build
 from toolcell.engines.monty.session import Ended, Session, shims
+from toolcell.engines.monty.source import Unsupported
 from toolcell.engines.priority import CAN_DEMOTE, LONG_RUN, demote
 from toolcell.record import Sandbox
 from toolcell.script import TooComplex

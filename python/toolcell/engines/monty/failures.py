@@ -37,7 +37,7 @@ def beyond_script(
     name: str, message: str, program: Program, limits: Limits, line: int | None
 ) -> Failure | None:
     """The failure, if this error is one that a script must not catch."""
-    if _is_quoted(message, program):
+    if _is_scripts_own(message, program):
         return None
     if name == "RecursionError" and message.startswith("maximum recursion depth exceeded"):
         return reached("stack", limits, line)
@@ -45,9 +45,9 @@ def beyond_script(
     return unsupported(feature, line) if feature else None
 
 
-def _is_quoted(message: str, program: Program) -> bool:
-    """Whether the script wrote the message itself."""
-    return any(message in unit.source for unit in program.units.values())
+def _is_scripts_own(message: str, program: Program) -> bool:
+    sources = (unit.source for unit in program.units.values())
+    return message[:300] in program.own_messages or any(message in text for text in sources)
 
 
 def explain(
@@ -64,7 +64,11 @@ def explain(
         return Failure(kind="syntax", message=f"SyntaxError: {message[:_TEXT]}", line=line)
     if name == "TimeoutError" and spent and message.startswith("feed time limit exceeded"):
         return reached("fuel", limits, line)
-    if name == "MemoryError" and _OUT_OF_MEMORY.match(message) and not _is_quoted(message, program):
+    if (
+        name == "MemoryError"
+        and _OUT_OF_MEMORY.match(message)
+        and not _is_scripts_own(message, program)
+    ):
         return reached("memory", limits, line)
     if message.count(_MARK) >= 3:
         message, name, raised_at, _ = message.rsplit(_MARK, 3)

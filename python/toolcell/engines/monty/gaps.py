@@ -20,7 +20,7 @@ def _names(text: str) -> frozenset[str]:
 
 
 SHIMS = RUNTIMES / "monty"
-STAND_INS = frozenset(path.stem for path in (SHIMS / "stdlib").glob("*.py"))
+SHIM_MODULES = frozenset(path.stem for path in (SHIMS / "stdlib").glob("*.py"))
 BUNDLED = _names("""
     asyncio base64 binascii bisect collections colorsys copy csv dataclasses datetime decimal
     fnmatch functools hashlib itertools json keyword math os os.path pathlib posixpath random re
@@ -63,7 +63,8 @@ _NO_MODULE = re.compile(r"No module named '([\w.]+)'")
 _NO_NAME = re.compile(r"name '(\w+)' is not defined")
 _NOT_YET = re.compile(r"(?:The monty syntax parser|Monty) does not (?:yet )?support (.*)")
 _ADMITTED = re.compile(
-    r"\b[Mm]onty\b|not yet (?:support|implement)|not supported in this environment"
+    r"not supported by Monty|Monty does not support|not yet (?:support|implement)"
+    r"|not supported in this environment"
     r"|^JSON(?:De|En)coder.__init__\(\) got an unexpected keyword argument '(?:object_|cls|parse_)"
     r"|^cannot create '(?:object|property)' instances"
     r"|^Pattern\.\w+\(\) takes exactly one argument"
@@ -82,7 +83,7 @@ def types_with(attribute: str) -> tuple[str, ...]:
 
 def missing_member(module: str, name: str) -> str | None:
     # The name comes from the guest, so only modules on our own lists are ever imported here.
-    if (module in BUNDLED or module in STAND_INS) and hasattr(
+    if (module in BUNDLED or module in SHIM_MODULES) and hasattr(
         importlib.import_module(module), name
     ):
         return f"{module}.{name}"

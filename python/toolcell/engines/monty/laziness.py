@@ -8,10 +8,10 @@ from functools import cached_property
 
 from tree_sitter import Node
 
-from toolcell.engines.monty.draft import Draft, Unsupported, arguments, field
 from toolcell.engines.monty.gaps import types_with
 from toolcell.engines.monty.library import is_ours
-from toolcell.script.syntax import line_of, parts, plain_string
+from toolcell.engines.monty.source import MontySource, Unsupported, arguments, field
+from toolcell.script.syntax import inside, line_of, parts, plain_string
 
 _READ_ALL = frozenset(
     {
@@ -27,225 +27,229 @@ _METHODS_READ_ALL = frozenset(
 _PASS_ON = frozenset({"enumerate", "filter", "map"})
 _DECISIVE = {"any": True, "all": False, "next": None}
 _LAZY = frozenset({"map", "paginate"})
+_BATCH_HOOKS = {"_tc_peek": "peek_batch", "_tc_take": "take_batch"}
 _CLOCK = frozenset({"now", "today", "utcnow", "time", "uuid4"})
 
 
-def is_read_whole(draft: Draft, node: Node) -> bool:
+def is_read_whole(source: MontySource, node: Node) -> bool:
     """Whether whatever takes this iterable is sure to read all of it."""
     for _ in range(8):
-        parent, taker = draft.parent(node), draft.taker(node)
-        if taker:
-            callee = draft.callee(taker)
-            path = draft.path(callee)
+        parent, consumer = source.parent(node), source.consumer(node)
+        if consumer:
+            callee = source.callee(consumer)
+            path = source.path(callee)
             if path in _PASS_ON:
-                node = taker
+                node = consumer
                 continue
             if path in _READ_ALL or path.startswith("statistics."):
                 return True
             is_method = callee.type == "attribute"
-            return is_method and draft.text(field(callee, "attribute")) in _METHODS_READ_ALL
+            return is_method and source.text(field(callee, "attribute")) in _METHODS_READ_ALL
         if parent.type == "parenthesized_expression":
             node = parent
         elif parent.type == "for_in_clause":
-            node = draft.parent(parent)
+            node = source.parent(parent)
             if node.type != "generator_expression":
                 return True
         elif parent.type == "assignment":
             return field(parent, "left").type in ("pattern_list", "tuple_pattern", "list_pattern")
         else:
-            return parent.type == "list_splat" or draft.start(node) > node.start_byte
+            return parent.type == "list_splat" or source.start(node) > node.start_byte
     return False
 
 
-def is_stepped(draft: Draft, node: Node) -> bool:
+def is_stepped(source: MontySource, node: Node) -> bool:
     """Whether Python code takes this iterable's items one by one, and so can wait for each."""
     for _ in range(8):
-        taker = draft.taker(node)
-        if taker is None:
-            return draft.parent(node).type in ("for_statement", "for_in_clause")
-        path = draft.path(draft.callee(taker))
-        if path == "zip" and is_read_whole(draft, taker):
+        consumer = source.consumer(node)
+        if consumer is None:
+            return source.parent(node).type in ("for_statement", "for_in_clause")
+        path = source.path(source.callee(consumer))
+        if path == "zip" and is_read_whole(source, consumer):
             return True
         if path not in ("enumerate", "map", "zip"):
             return path in ("all", "any", "next", "itertools.islice")
-        node = taker
+        node = consumer
     return False
 
 
 class _Writes:
     """Which calls may end in a write, judged by name. A doubt counts as a write."""
 
-    def __init__(self, draft: Draft, writes: frozenset[str], escapes: bool) -> None:
-        self.draft = draft
+    def __init__(self, source: MontySource, writes: frozenset[str], escapes: bool) -> None:
+        self.source = source
         self.escapes = escapes
         self.exact = writes
         self.known = {name.rpartition(".")[2] for name in writes}
-        self.known |= {name for name, path in draft.imported.items() if self._is_write(path)}
+        self.known |= {name for name, path in source.imported.items() if self._is_write(path)}
         passed = any(
-            draft.call_of(node) is None
-            for name in draft.given
-            for node in draft.reads.get(name, ())
+            source.call_of(node) is None
+            for name in source.given
+            for node in source.reads.get(name, ())
         )
-        self.possible = bool(writes or escapes or passed or "call_tool" in draft.script.words)
+        self.possible = bool(writes or escapes or passed or "call_tool" in source.script.words)
 
     def _is_write(self, path: str) -> bool:
         return path.rpartition(".")[2] in self.known
 
     def _name(self, call: Node) -> str | None:
-        callee = self.draft.callee(call)
+        callee = self.source.callee(call)
         if callee.type == "attribute":
-            return self.draft.text(field(callee, "attribute"))
-        return self.draft.text(callee) if callee.type == "identifier" else None
+            return self.source.text(field(callee, "attribute"))
+        return self.source.text(callee) if callee.type == "identifier" else None
 
     def is_direct(self, call: Node) -> bool:
         name = self._name(call)
         if name == "call_tool" and (given := arguments(call)):
-            return plain_string(given[0], self.draft.data) in self.exact
+            return plain_string(given[0], self.source.data) in self.exact
         return name in self.known
 
     def _is_unknown(self, call: Node) -> bool:
-        draft, name = self.draft, self._name(call)
+        source, name = self.source, self._name(call)
         if name is None:
-            return not draft.is_hook(draft.callee(call), "_tc_later")
+            return not source.is_hook(source.callee(call), "_tc_later")
         if name == "call_tool":
-            return not (given := arguments(call)) or plain_string(given[0], draft.data) is None
-        if name in draft.skills:
+            return not (given := arguments(call)) or plain_string(given[0], source.data) is None
+        if name in source.skills:
             return bool(self.exact)
         if name == "map":
-            return any(self._is_write(draft.text(given)) for given in arguments(call)[:1])
-        callee = draft.callee(call)
+            return any(self._is_write(source.text(given)) for given in arguments(call)[:1])
+        callee = source.callee(call)
         if callee.type == "identifier":
-            return name in draft.variables or (is_ours(draft, callee) and name in draft.imported)
+            return name in source.variables or (is_ours(source, callee) and name in source.imported)
         # A server under another name, as in `shop = mcp.shop`.
         owner = field(callee, "object")
-        if not self.escapes or owner.type != "identifier" or name in draft.functions:
+        if not self.escapes or owner.type != "identifier" or name in source.functions:
             return False
-        if draft.text(owner) in draft.variables:
+        if source.text(owner) in source.variables:
             return not types_with(name)
-        return draft.path(owner).startswith("mcp.")
+        return source.path(owner).startswith("mcp.")
 
     @cached_property
     def calls(self) -> list[Node]:
         """In source order."""
-        draft = self.draft
-        everything = draft.nodes["call"] if self.possible else []
+        source = self.source
+        everything = source.nodes["call"] if self.possible else []
         by_name = defaultdict(list)
         for call in everything:
             by_name[self._name(call)].append(call)
         todo = [call for call in everything if self.is_direct(call) or self._is_unknown(call)]
         found = set(todo)
         while todo:
-            scope = draft.scope(todo.pop())
+            scope = source.scope(todo.pop())
             if scope is None:
                 continue
             name = scope.child_by_field_name("name")
-            callers = by_name.pop(draft.text(name), []) if name else []
+            callers = by_name.pop(source.text(name), []) if name else []
             found.update(callers)
             todo += [*callers, scope]
         return [call for call in everything if call in found]
 
 
-def rewrite_generators(draft: Draft, written: frozenset[str], *, escapes: bool) -> None:
-    if not draft.nodes["generator_expression"]:
+def rewrite_generators(source: MontySource, written: frozenset[str], *, escapes: bool) -> None:
+    if not source.nodes["generator_expression"]:
         return
-    writes = _Writes(draft, written, escapes)
-    for node in draft.nodes["generator_expression"]:
-        if is_read_whole(draft, node):
+    writes = _Writes(source, written, escapes)
+    for node in source.nodes["generator_expression"]:
+        if is_read_whole(source, node):
             continue
-        taker = draft.taker(node)
-        consumer = draft.path(draft.callee(taker)) if taker else ""
-        stops = taker is not None and consumer in _DECISIVE and arguments(taker)[0] == node
-        scope = draft.scope(node)
+        consumer = source.consumer(node)
+        builtin = source.path(source.callee(consumer)) if consumer else ""
+        stops = consumer is not None and builtin in _DECISIVE and arguments(consumer)[0] == node
+        scope = source.scope(node)
         # The rewriting adds an outer loop, and inner ones cannot see the names of a class body.
         stops = stops and not (scope and scope.type == "class_definition")
-        risky = draft.between(writes.calls, node)
+        risky = inside(writes.calls, node)
         if any(writes.is_direct(call) for call in risky) or (risky and not stops):
             raise Unsupported(
                 "a call that may write inside a generator expression, as it would make them all",
                 line_of(node),
                 "Use a for loop",
             )
-        once = draft.shim("iterators", "once")
+        once = source.shim("iterators", "once")
         if stops:
-            _stop_early(draft, node, _DECISIVE[consumer])
+            _stop_early(source, node, _DECISIVE[builtin])
         else:
-            draft.differs(node, "a generator expression runs to its end at once")
-        draft.replace(node.children[0], f"({once}([")
-        draft.replace(node.children[-1], "]))")
+            source.warn_of_difference(node, "a generator expression runs to its end at once")
+        source.replace(node.children[0], f"({once}([")
+        source.replace(node.children[-1], "]))")
 
 
-def _stop_early(draft: Draft, node: Node, decisive: bool | None) -> None:
+def _stop_early(source: MontySource, node: Node, decisive: bool | None) -> None:
     scan = f"_tc_scan{node.start_byte}"
-    clause = f" for {scan} in [{draft.shim('iterators', 'Scan')}({decisive})] "
-    draft.wrap(field(node, "body"), f"{scan}.put((", f")){clause}")
+    clause = f" for {scan} in [{source.shim('iterators', 'Scan')}({decisive})] "
+    source.wrap(field(node, "body"), f"{scan}.put((", f")){clause}")
     for part in parts(node):
         if part.type == "for_in_clause":
-            draft.wrap(field(part, "right"), f" {scan}.over(")
+            source.wrap(field(part, "right"), f" {scan}.over(")
 
 
-def rewrite_iterators(draft: Draft, *, uses_host: bool) -> None:
-    waits = uses_host or not draft.script.words.isdisjoint(_CLOCK)
-    stepping = _step_in_python(draft) if waits and draft.script.words & _LAZY else set()
-    _serve_next(draft, stepping)
+def rewrite_iterators(source: MontySource, *, uses_host: bool) -> None:
+    waits = uses_host or not source.script.words.isdisjoint(_CLOCK)
+    stepping = _step_in_python(source) if waits and source.script.words & _LAZY else set()
+    _adapt_next(source, stepping)
+    for hook in sorted(source.reads.keys() & _BATCH_HOOKS):
+        source.header.append((f"{hook} = {source.shim('pages', _BATCH_HOOKS[hook])}", None))
+        source.header.append((f"{source.shim('pages', 'lists')}.tracked = True", None))
     if not waits:
         return
-    for call in draft.calls_to("map"):
-        if is_stepped(draft, call) or is_read_whole(draft, call):
-            shim = "Map" if is_stepped(draft, call) else "map_now"
-            draft.replace(draft.callee(call), draft.shim("iterators", shim))
-    for call in draft.calls_to("filter"):
-        if is_read_whole(draft, call):
-            draft.replace(draft.callee(call), draft.shim("iterators", "filter_now"))
-    if "islice" in draft.script.words:
-        for call in draft.nodes["call"]:
-            if draft.path(draft.callee(call)) == "itertools.islice":
-                draft.replace(draft.callee(call), draft.shim("iterators", "islice"))
+    for call in source.calls_to("map"):
+        if is_stepped(source, call) or is_read_whole(source, call):
+            shim = "Map" if is_stepped(source, call) else "map_now"
+            source.replace(source.callee(call), source.shim("iterators", shim))
+    for call in source.calls_to("filter"):
+        if is_read_whole(source, call):
+            source.replace(source.callee(call), source.shim("iterators", "filter_now"))
+    if "islice" in source.script.words:
+        for call in source.nodes["call"]:
+            if source.path(source.callee(call)) == "itertools.islice":
+                source.replace(source.callee(call), source.shim("iterators", "islice"))
     for builtin in ("sorted", "min", "max"):
-        for call in draft.calls_to(builtin):
-            if any(_may_wait(draft, given) for given in arguments(call)):
-                draft.wrap(draft.callee(call), f"{draft.shim('iterators', 'keyed')}(")
+        for call in source.calls_to(builtin):
+            if any(_may_wait(source, given) for given in arguments(call)):
+                source.wrap(source.callee(call), f"{source.shim('iterators', 'keyed')}(")
 
 
-def _step_in_python(draft: Draft) -> set[Node]:
+def _step_in_python(source: MontySource) -> set[Node]:
     """Replace the builtins that `is_stepped` looks through or ends at. Returns their calls."""
-    shims = {call: "Enumerate" for call in draft.calls_to("enumerate") if is_stepped(draft, call)}
+    shims = {call: "Enumerate" for call in source.calls_to("enumerate") if is_stepped(source, call)}
     for builtin in ("all", "any", "zip"):
-        for call in draft.calls_to(builtin):
+        for call in source.calls_to(builtin):
             if all(given.type != "call" for given in arguments(call)):
                 continue
             if builtin != "zip":
                 shims[call] = f"{builtin}_of"
-            elif is_stepped(draft, call):
+            elif is_stepped(source, call):
                 shims[call] = "Zip"
-            elif is_read_whole(draft, call):
+            elif is_read_whole(source, call):
                 shims[call] = "zip_now"
     for call, shim in shims.items():
-        draft.replace(draft.callee(call), draft.shim("iterators", shim))
+        source.replace(source.callee(call), source.shim("iterators", shim))
     return set(shims)
 
 
-def _serve_next(draft: Draft, iterators: set[Node]) -> None:
+def _adapt_next(source: MontySource, iterators: set[Node]) -> None:
     """`next` refuses the lists that Monty gives for `zip` and the like, and for `paginate`."""
-    if not (nexts := draft.calls_to("next")):
+    if not (nexts := source.calls_to("next")):
         return
     for builtin in ("enumerate", "reversed", "zip"):
-        for call in draft.calls_to(builtin):
-            if call not in iterators and not is_read_whole(draft, call):
-                draft.wrap(call, f"{draft.shim('iterators', 'once')}(")
-    if "paginate" in draft.script.words:
+        for call in source.calls_to(builtin):
+            if call not in iterators and not is_read_whole(source, call):
+                source.wrap(call, f"{source.shim('iterators', 'once')}(")
+    if "paginate" in source.script.words:
         stored = [
             call
             for call in nexts
             if any(given.type != "generator_expression" for given in arguments(call)[:1])
         ]
         for call in stored:
-            draft.replace(draft.callee(call), draft.shim("pages", "take"))
+            source.replace(source.callee(call), source.shim("pages", "take"))
         if stored:
-            draft.header.append((f"{draft.shim('pages', 'lists')}.tracked = True", None))
+            source.header.append((f"{source.shim('pages', 'lists')}.tracked = True", None))
 
 
-def _may_wait(draft: Draft, argument: Node) -> bool:
-    if argument.type != "keyword_argument" or draft.text(field(argument, "name")) != "key":
+def _may_wait(source: MontySource, argument: Node) -> bool:
+    if argument.type != "keyword_argument" or source.text(field(argument, "name")) != "key":
         return False
     key = field(argument, "value")
-    return key.type != "lambda" or bool(draft.between(draft.nodes["call"], key))
+    return key.type != "lambda" or bool(inside(source.nodes["call"], key))

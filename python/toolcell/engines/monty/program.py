@@ -5,7 +5,7 @@ from msgspec import Struct
 from toolcell.contract import Notice
 from toolcell.engines.base import Job
 from toolcell.engines.monty import laziness, library, statements, tools
-from toolcell.engines.monty.draft import Draft, Unsupported
+from toolcell.engines.monty.source import MontySource, Unsupported
 from toolcell.script import Script
 from toolcell.script.syntax import parts
 
@@ -37,11 +37,13 @@ class Program(Struct, frozen=True):
     units: dict[str, Unit]
     reads_inputs: bool = False
     warnings: tuple[Notice, ...] = ()
+    own_messages: set[str] = set()
+    """The messages of errors that the running script has made, where they read like Monty's."""
 
 
 def build(job: Job) -> Program:
     """Raises Unsupported, or TooComplex."""
-    main = Draft(job.script, job, is_skill=False)
+    main = MontySource(job.script, job, is_skill=False)
     if main.root.has_error:
         # Monty words the syntax error. If it finds none, the script must not run unguarded.
         unit = Unit(_SCRIPT, job.script.source, _UNREAD + job.script.source, (None,))
@@ -58,33 +60,35 @@ def build(job: Job) -> Program:
     return Program(units, reads_inputs=reads_inputs, warnings=tuple(notices))
 
 
-def _rewrite(draft: Draft, job: Job) -> None:
-    library.read_imports(draft)
-    library.rewrite_imports(draft)
-    library.rewrite_names(draft)
-    escapes = tools.bind_names(draft, job)
-    tools.mark_calls(draft, escapes=escapes)
-    statements.rewrite_classes(draft)
-    statements.rewrite_deletes(draft)
-    statements.declare_shadowed_builtins(draft)
-    statements.rewrite_labels(draft)
-    statements.rewrite_async(draft)
-    statements.rewrite_exceptions(draft)
-    laziness.rewrite_iterators(draft, uses_host=tools.uses_tools(draft))
-    laziness.rewrite_generators(draft, job.writes, escapes=escapes)
+def _rewrite(source: MontySource, job: Job) -> None:
+    library.read_imports(source)
+    library.rewrite_imports(source)
+    library.rewrite_names(source)
+    escapes = tools.bind_names(source, job)
+    tools.mark_calls(source, escapes=escapes)
+    statements.rewrite_classes(source)
+    statements.rewrite_deletes(source)
+    statements.declare_shadowed_builtins(source)
+    statements.rewrite_labels(source)
+    statements.rewrite_async(source)
+    statements.rewrite_exceptions(source)
+    laziness.rewrite_iterators(source, uses_host=tools.uses_tools(source))
+    laziness.rewrite_generators(source, job.writes, escapes=escapes)
 
 
 def _skill(name: str, script: Script, job: Job, notices: list[Notice]) -> Unit:
-    draft = Draft(script, job, is_skill=True)
+    source = MontySource(script, job, is_skill=True)
     try:
-        if draft.root.has_error:
+        if source.root.has_error:
             raise Unsupported("this syntax", None)
-        _rewrite(draft, job)
+        _rewrite(source, job)
     except Unsupported as error:
         raise Unsupported(f"{error.feature}, in the skill {name}", None) from None
-    notices += [Notice(note.kind, f"In the skill {name}: {note.message}") for note in draft.notices]
+    notices += [
+        Notice(note.kind, f"In the skill {name}: {note.message}") for note in source.notices
+    ]
     first = ["from tc_core import link as _tc_link; _tc_ask = _tc_link.ask"]
-    return _unit(f"<skill {name}>", draft, first, "")
+    return _unit(f"<skill {name}>", source, first, "")
 
 
 def _opening(job: Job, reads_inputs: bool) -> list[str]:
@@ -102,36 +106,36 @@ def _opening(job: Job, reads_inputs: bool) -> list[str]:
     return lines
 
 
-def _last_expression(draft: Draft) -> tuple[int, int] | None:
+def _last_expression(source: MontySource) -> tuple[int, int] | None:
     """In bytes."""
-    if draft.script.last_expression is None:
+    if source.script.last_expression is None:
         return None
-    start, end = (len(draft.script.code[:at].encode()) for at in draft.script.last_expression)
+    start, end = (len(source.script.code[:at].encode()) for at in source.script.last_expression)
     return start, end
 
 
-def _finish(draft: Draft) -> str:
-    for node in draft.nodes["return_statement"]:
-        if draft.scope(node) is None:
+def _finish(source: MontySource) -> str:
+    for node in source.nodes["return_statement"]:
+        if source.scope(node) is None:
             if values := parts(node):
                 comma = "," if values[0].type == "list_splat" else ""
-                draft.surround(values[0].start_byte, node.end_byte, " _tc_finish((", f"{comma}))")
+                source.surround(values[0].start_byte, node.end_byte, " _tc_finish((", f"{comma}))")
             else:
-                draft.replace(node, "return _tc_finish(None)")
-    if last := _last_expression(draft):
-        if parts(draft.root)[-1].type != "if_statement":
-            draft.surround(*last, "_tc_finish((", "))")
+                source.replace(node, "return _tc_finish(None)")
+    if last := _last_expression(source):
+        if parts(source.root)[-1].type != "if_statement":
+            source.surround(*last, "_tc_finish((", "))")
             return ""
-        draft.surround(*last, "return _tc_finish((", "))")
+        source.surround(*last, "return _tc_finish((", "))")
     return "\n\n_tc_finish(None)"
 
 
-def _unit(name: str, draft: Draft, first: list[str], ending: str) -> Unit:
+def _unit(name: str, source: MontySource, first: list[str], ending: str) -> Unit:
     imports = [
         f"from tc_{module} import "
         + ", ".join(f"{name} as _tc_{module}_{name}" for name in sorted(names))
-        for module, names in sorted(draft.shims.items())
+        for module, names in sorted(source.shims.items())
     ]
-    header = [(line, None) for line in first + imports] + draft.header
-    code = "".join(f"{line}\n" for line, _ in header) + draft.code() + ending
-    return Unit(name, draft.script.source, code, tuple(line for _, line in header))
+    header = [(line, None) for line in first + imports] + source.header
+    code = "".join(f"{line}\n" for line, _ in header) + source.code() + ending
+    return Unit(name, source.script.source, code, tuple(line for _, line in header))

@@ -30,6 +30,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _VIAS = get_args(Via)
 _NOTHING: ExternalResult = {"return_value": None}
 _FUTURE: ExternalResult = {"future": ...}
+_MAX_OWN_MESSAGES = 1000
 _MAX_WARNINGS = 10
 _MAX_SLEEP = 1e9
 _SPIN_NS = 1_000_000
@@ -183,6 +184,11 @@ class Session:
                     name, message[:300], self._program, limits, None
                 ):
                     raise Ended(failure)
+            case "made", str(name), str(message):
+                program, message = self._program, message[:300]
+                mistakable = failures.beyond_script(name, message, program, self._job.limits, None)
+                if mistakable and len(program.own_messages) < _MAX_OWN_MESSAGES:
+                    program.own_messages.add(message)
             case "stop", "unsupported", str(feature):
                 raise Ended(failures.unsupported(feature))
             case "stop", "contract", str(message):

@@ -1,4 +1,4 @@
-"""Makes the runtime: snapshots the guest with componentize-py, then compiles it."""
+"""Builds the runtime: snapshots the guest with componentize-py, then compiles it."""
 
 import hashlib
 import importlib.util

@@ -1,12 +1,13 @@
-"""One walk over a script's tree: what it binds, imports and calls."""
+"""What a script's names are bound to, and the tools and modules that it mentions."""
 
 import builtins
 import re
 
 from tree_sitter import Node
 
-from toolcell.script.model import Import
-from toolcell.script.syntax import line_of, parts, text_of
+from toolcell.contract import Via
+from toolcell.script.model import Import, Reference
+from toolcell.script.syntax import TreeIndex, line_of, parts, plain_string, text_of
 
 # Scripts run on a newer Python than the host may, and the host may lack `site`.
 BUILTINS = frozenset(vars(builtins)) - {"_"} | {"PythonFinalizationError", "exit", "help", "quit"}
@@ -14,11 +15,10 @@ BUILTINS = frozenset(vars(builtins)) - {"_"} | {"PythonFinalizationError", "exit
 OTHER = "?"
 DEFINED = "def"
 _IMPORTED = ":"
-_FIELDS = re.compile(rb"(?i)r?[ft]")
 _MAX_ALIASES = 4
 _MAX_PATH = 6
 MAX_NAME = 512
-"""Of a dotted name. An alias would otherwise repeat a huge one at each of its uses."""
+"""The longest dotted name. An alias would otherwise repeat a huge one at each of its uses."""
 _PATTERNS = frozenset(
     {
         "as_pattern_target",
@@ -43,45 +43,29 @@ _FIRST_IS_NAME = frozenset(
 )
 
 
-class Outline:
+class NameAnalysis:
     """Scopes are ignored: a name bound in two ways anywhere has no known meaning."""
-
-    __slots__ = ("attributes", "bindings", "calls", "data", "imports", "returns", "starred")
 
     def __init__(self, root: Node, data: bytes) -> None:
         self.data = data
+        self.index = index = TreeIndex(root, {"class_definition", "function_definition"})
+        self.calls = index.nodes["call"]
         self.bindings: dict[str, set[str]] = {}
         self.imports: list[Import] = []
-        self.calls: list[Node] = []
-        self.attributes: list[Node] = []
-        self.returns = False
         self.starred: set[str] = set()
         """The modules of `from module import *`."""
-        self._walk(root)
+        for node in index.of_type(*_STATEMENTS):
+            if children := node.named_children:
+                _STATEMENTS[node.type](self, node, children)
 
-    def _walk(self, root: Node) -> None:
-        function_end = 0
-        stack = [root]
-        while stack:
-            node = stack.pop()
-            kind = node.type
-            if kind == "identifier":
-                continue
-            if kind == "string" and not _FIELDS.match(self.data, node.start_byte):
-                continue
-            children = node.named_children
-            if kind == "call":
-                self.calls.append(node)
-            elif kind == "attribute":
-                self.attributes.append(node)
-                children = children[:1]
-            elif kind in _STATEMENTS and children:
-                if kind == "function_definition":
-                    function_end = max(function_end, node.end_byte)
-                _STATEMENTS[kind](self, node, children)
-            elif kind == "return_statement" and node.start_byte >= function_end:
-                self.returns = True
-            stack += children[::-1]
+    def returns(self) -> bool:
+        """Whether there is a `return` outside any function."""
+        for node in self.index.nodes["return_statement"]:
+            while (node := self.index.scopes[node.id]).type == "class_definition":
+                pass
+            if node.type != "function_definition":
+                return True
+        return False
 
     def path(self, node: Node) -> list[str] | None:
         """`["a", "b", "c"]` for `a.b.c`, as written."""
@@ -173,7 +157,7 @@ class Outline:
     def _dotted(self, node: Node) -> str:
         return "".join(text_of(node, self.data).replace("\\", "").split())[:MAX_NAME]
 
-    def _names(self, node: Node) -> list[tuple[str, str | None]]:
+    def _imported(self, node: Node) -> list[tuple[str, str | None]]:
         names: list[tuple[str, str | None]] = []
         for child in node.children_by_field_name("name"):
             if child.type == "aliased_import":
@@ -184,7 +168,7 @@ class Outline:
         return names
 
     def _import(self, node: Node, children: list[Node]) -> None:
-        for module, alias in self._names(node):
+        for module, alias in self._imported(node):
             self.imports.append(Import(module, line_of(node)))
             package = module.partition(".")[0]
             self._bind(alias or package, _IMPORTED + (module if alias else package))
@@ -192,7 +176,7 @@ class Outline:
     def _import_from(self, node: Node, children: list[Node]) -> None:
         source = node.child_by_field_name("module_name")
         module = self._dotted(source) if source else "__future__"
-        names = self._names(node)
+        names = self._imported(node)
         self.imports.append(Import(module, line_of(node), tuple(name for name, _ in names)))
         for name, alias in names:
             self._bind(alias or name, f"{_IMPORTED}{module}.{name}")
@@ -201,22 +185,102 @@ class Outline:
 
 
 _STATEMENTS = {
-    "as_pattern": Outline._as,
-    "assignment": Outline._assignment,
-    "augmented_assignment": Outline._first,
-    "case_pattern": Outline._case,
-    "class_definition": Outline._definition,
-    "for_in_clause": Outline._first,
-    "for_statement": Outline._first,
-    "function_definition": Outline._definition,
-    "future_import_statement": Outline._import_from,
-    "import_from_statement": Outline._import_from,
-    "import_statement": Outline._import,
-    "keyword_pattern": Outline._case,
-    "lambda_parameters": Outline._all,
-    "named_expression": Outline._first,
-    "parameters": Outline._all,
-    "splat_pattern": Outline._all,
-    "type_alias_statement": Outline._first,
-    "union_pattern": Outline._case,
+    "as_pattern": NameAnalysis._as,
+    "assignment": NameAnalysis._assignment,
+    "augmented_assignment": NameAnalysis._first,
+    "case_pattern": NameAnalysis._case,
+    "class_definition": NameAnalysis._definition,
+    "for_in_clause": NameAnalysis._first,
+    "for_statement": NameAnalysis._first,
+    "function_definition": NameAnalysis._definition,
+    "future_import_statement": NameAnalysis._import_from,
+    "import_from_statement": NameAnalysis._import_from,
+    "import_statement": NameAnalysis._import,
+    "keyword_pattern": NameAnalysis._case,
+    "lambda_parameters": NameAnalysis._all,
+    "named_expression": NameAnalysis._first,
+    "parameters": NameAnalysis._all,
+    "splat_pattern": NameAnalysis._all,
+    "type_alias_statement": NameAnalysis._first,
+    "union_pattern": NameAnalysis._case,
 }
+
+
+_ROOT = re.compile(rb"\w{1,64}+(?=\.)")
+_IMPORTERS = frozenset({"__import__", "builtins.__import__", "importlib.import_module"})
+_ERRORS = ("ToolDenied.", "ToolError.")
+_TAKE_A_TOOL = frozenset({"call_tool", "paginate", "toolcell.call_tool", "toolcell.paginate"})
+
+
+def find_references(
+    analysis: NameAnalysis, words: frozenset[str], *, is_valid: bool
+) -> tuple[Reference, ...]:
+    """In source order. Bare names need a valid tree, since an error can hide a binding."""
+    found: list[tuple[Node, Via, str]] = []
+    bare = is_valid and not analysis.starred
+
+    def note_name(node: Node) -> None:
+        if node.type == "list_splat" and node.named_child_count:
+            node = node.named_children[0]
+        if node.type != "identifier":
+            return
+        name = text_of(node, analysis.data)
+        if name not in analysis.bindings:
+            if bare and name not in BUILTINS and name != "await":
+                found.append((node, "bare", name))
+        elif tool := _tool(analysis.meaning(node)):
+            found.append((node, *tool))
+
+    if "mcp" in words or "actions" in words:
+        for node in analysis.index.nodes["attribute"]:
+            # Most attributes are of plain variables, which their first word gives away.
+            root = _ROOT.match(analysis.data, node.start_byte)
+            if root and OTHER in analysis.bindings.get(root[0].decode(), ()):
+                continue
+            if tool := _tool(analysis.meaning(node)):
+                found.append((node, *tool))
+    takes_tools = "call_tool" in words or "paginate" in words
+    for call in analysis.calls:
+        callee = call.named_children[0]
+        note_name(callee)
+        if takes_tools and analysis.meaning(callee) in _TAKE_A_TOOL:
+            first = _first_argument(call, analysis.data)
+            if first and (name := plain_string(first, analysis.data)):
+                found.append((first, "exact", name))
+            elif first and text_of(callee, analysis.data).endswith("paginate"):
+                note_name(first)
+    found.sort(key=lambda item: item[0].start_byte)
+    return tuple(dict.fromkeys(Reference(via, name, line_of(node)) for node, via, name in found))
+
+
+def find_imports(analysis: NameAnalysis) -> tuple[Import, ...]:
+    """Import statements, and calls that import a literal name, by line."""
+    imports = list(analysis.imports)
+    for call in analysis.calls if b"import" in analysis.data else ():
+        if analysis.meaning(call.named_children[0]) in _IMPORTERS:
+            first = _first_argument(call, analysis.data)
+            if first and (module := plain_string(first, analysis.data)):
+                imports.append(Import(module, line_of(call)))
+    return tuple(sorted(imports, key=lambda item: item.line))
+
+
+def _tool(meaning: str | None) -> tuple[Via, str] | None:
+    if not meaning or "(" in meaning or ".__" in meaning:
+        return None
+    root, _, name = meaning.removeprefix("toolcell.").partition(".")
+    if root == "mcp" and name.count(".") == 1 and not name.startswith(_ERRORS):
+        return "mcp", name
+    if root == "actions" and name and "." not in name:
+        return "actions", name
+    return None
+
+
+def _first_argument(call: Node, data: bytes) -> Node | None:
+    arguments = call.named_children[-1]
+    if arguments.type != "argument_list" or not (given := parts(arguments)):
+        return None
+    first = given[0]
+    if first.type != "keyword_argument":
+        return first
+    keyword, *_, value = first.named_children
+    return value if text_of(keyword, data) == "name" else None

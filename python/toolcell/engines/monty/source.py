@@ -1,8 +1,6 @@
-"""A script on its way to Monty: its tree, indexed once, and the edits made to it so far."""
+"""A script that is being rewritten for Monty: its tree, its names, and the edits so far."""
 
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
 from functools import cached_property
 
 from tree_sitter import Node
@@ -10,7 +8,7 @@ from tree_sitter import Node
 from toolcell.contract import Notice
 from toolcell.engines.base import Job
 from toolcell.script import Script
-from toolcell.script.syntax import line_of, parse, parts
+from toolcell.script.syntax import TreeIndex, line_of, parse, parts
 
 _SCOPES = frozenset({"function_definition", "class_definition", "lambda"})
 _IMPORTS = frozenset({"import_statement", "import_from_statement", "future_import_statement"})
@@ -45,7 +43,7 @@ class Unsupported(Exception):
         self.hint = hint
 
 
-class Draft:
+class MontySource:
     """Edits keep every line where it was."""
 
     def __init__(self, script: Script, job: Job, *, is_skill: bool) -> None:
@@ -56,7 +54,8 @@ class Draft:
         """The bare names of tools and skills."""
         self.data = script.code.encode()
         self.root = parse(script.code).root_node
-        self.nodes: defaultdict[str, list[Node]] = defaultdict(list)
+        self._index = TreeIndex(self.root, _SCOPES, skip=_CLOSED)
+        self.nodes = self._index.nodes
         self.reads: defaultdict[str, list[Node]] = defaultdict(list)
         self.variables: set[str] = set()
         self.functions: defaultdict[str, list[Node]] = defaultdict(list)
@@ -67,23 +66,9 @@ class Draft:
         """Statements that run first, each with the line of the script that it is about."""
         self.shims: defaultdict[str, set[str]] = defaultdict(set)
         self.notices: list[Notice] = []
-        self._places: dict[int, tuple[Node, Node | None]] = {}
         self._edits: list[tuple[int, int, int, int, int, bytes]] = []
-        self._index()
-
-    def _index(self) -> None:
-        stack: list[tuple[Node, Node | None]] = [(self.root, None)]
-        while stack:
-            node, scope = stack.pop()
-            kind = node.type
-            self.nodes[kind].append(node)
-            if kind == "identifier":
-                self._name(node)
-            elif kind not in _CLOSED:
-                inner = node if kind in _SCOPES else scope
-                for child in reversed(node.named_children):
-                    self._places[child.id] = (node, inner)
-                    stack.append((child, inner))
+        for node in self.nodes["identifier"]:
+            self._name(node)
 
     def _name(self, node: Node) -> None:
         name, parent = self.text(node), self.parent(node)
@@ -113,22 +98,18 @@ class Draft:
         return start
 
     def parent(self, node: Node) -> Node:
-        return self._places[node.id][0] if node.id in self._places else self.root
+        return self._index.parents.get(node.id, self.root)
 
     def scope(self, node: Node) -> Node | None:
         """The function, lambda or class that holds a node."""
-        return self._places[node.id][1]
+        scope = self._index.scopes[node.id]
+        return None if scope == self.root else scope
 
     def binds(self, name: str) -> bool:
         return self.defines(name) or name in self.imported
 
     def defines(self, name: str) -> bool:
         return name in self.variables or name in self.functions or name in self.classes
-
-    def between(self, nodes: Sequence[Node], outer: Node) -> Sequence[Node]:
-        """Those of `nodes`, which are in source order, that start inside `outer`."""
-        first = bisect_left(nodes, outer.start_byte, key=lambda node: node.start_byte)
-        return nodes[first : bisect_left(nodes, outer.end_byte, key=lambda node: node.start_byte)]
 
     @cached_property
     def attributes(self) -> dict[str, list[Node]]:
@@ -170,7 +151,7 @@ class Draft:
             return []
         return [call for node in self.reads[builtin] if (call := self.call_of(node))]
 
-    def taker(self, node: Node) -> Node | None:
+    def consumer(self, node: Node) -> Node | None:
         """The call that has a node as a positional argument."""
         parent = self.parent(node)
         if parent.type == "argument_list":
@@ -182,7 +163,7 @@ class Draft:
         self.shims[module].add(name)
         return f"_tc_{module}_{name}"
 
-    def differs(self, node: Node, message: str) -> None:
+    def warn_of_difference(self, node: Node, message: str) -> None:
         if len(self.notices) < _MAX_NOTICES:
             text = f"Line {line_of(node)}: on Monty, {message}. The Wasm engine matches CPython."
             self.notices.append(Notice("engine_difference", text))
