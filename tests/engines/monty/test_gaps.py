@@ -6,6 +6,8 @@ import sys
 import pytest
 from pydantic_monty import Monty, MontyError
 
+from tests.fuzz.oracles.runs import LISTED_GAPS, listed_gap
+from toolcell import Request
 from toolcell.engines.monty.gaps import BUNDLED, MISSING_BUILTINS
 
 NEWER = {"PythonFinalizationError"}
@@ -127,3 +129,17 @@ def test_the_lists_of_gaps_are_true_of_the_installed_monty():
 async def test_scaling_a_duration_by_a_float_is_a_gap(monty, code):
     ran = await monty(f"from datetime import timedelta\nspan = timedelta(1)\n{code}")
     assert (ran.failure.kind, ran.failure.line) == ("unsupported", 3)
+
+
+@pytest.mark.parametrize(
+    ("code", "gap"),
+    [
+        ("from datetime import timedelta\ntimedelta(1) * 1.5", LISTED_GAPS[0]),
+        ("g = (x for x in [1])\nprint(1)", LISTED_GAPS[1]),
+        ("try:\n    {}[5]\nexcept KeyError as error:\n    print(error)", LISTED_GAPS[2]),
+        ("import enum", None),
+        ("g = (x for x in [1])\n1 / 0", None),
+    ],
+)
+async def test_the_differential_fuzzer_excuses_only_listed_gaps(cell, code, gap):
+    assert listed_gap(await cell.execute(Request(code=code, engine="monty"))) == gap

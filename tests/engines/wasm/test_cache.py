@@ -30,6 +30,14 @@ def copy(cell, tmp_path, monkeypatch):
     return tmp_path / os.path.basename(shutil.copy(built, tmp_path))
 
 
+SET_ORDER = "print(hash('toolcell'), list({'o1', 'o2', 'o3', 'o4'}))"
+
+
+async def test_every_build_has_the_same_hash_secret(wasm):
+    """A paused run that loops over a set resumes on a replica that built its own runtime."""
+    assert (await wasm(SET_ORDER)).stdout == "-1912544248 ['o4', 'o3', 'o2', 'o1']\n"
+
+
 def test_a_cached_runtime_loads_without_writing(copy):
     assert cache.load_runtime(new_engine())[1] in copy.name
     assert list(copy.parent.iterdir()) == [copy]

@@ -94,3 +94,19 @@ def check_accounts(result, record, heard):
     assert all(one.state == "waiting" for one in record.approvals), "record: a forged approval"
     if outcome(result) == "denied" and result.calls:
         assert any(call.status == "denied" for call in result.calls), "record: a forged denial"
+
+
+# The gaps in docs/monty.md that a data-handling script can meet, as Monty reports them.
+LISTED_GAPS = (
+    "multiplying or dividing a timedelta by a float",
+    "a generator expression runs to its end at once",
+    "a KeyError holds its key as a string",
+)
+
+
+def listed_gap(result):
+    """The listed gap that explains why this result is not CPython's, if one does."""
+    said = [notice.message for notice in result.warnings if notice.kind == "engine_difference"]
+    if result.error:
+        said = [result.error.message] if result.error.kind == "unsupported" else []
+    return next((gap for gap in LISTED_GAPS if any(gap in text for text in said)), None)

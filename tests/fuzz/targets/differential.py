@@ -5,7 +5,7 @@ import functools
 import io
 
 from tests.fuzz.generators import programs
-from tests.fuzz.oracles.runs import outcome
+from tests.fuzz.oracles.runs import listed_gap
 from tests.fuzz.rig import ENGINES, Rig
 from toolcell import Request
 
@@ -27,11 +27,10 @@ def fuzz(campaign):
             for engine in ENGINES:
                 result = await cell.execute(Request(code=code, engine=engine, inputs=inputs))
                 got = result.stdout, result.error
-                warned = any(notice.kind == "engine_difference" for notice in result.warnings)
                 if got == (expected, None):
                     campaign.saw(f"{engine} agrees")
-                elif engine == "monty" and (warned or outcome(result) == "unsupported"):
-                    campaign.saw("monty says that it differs")
+                elif engine == "monty" and (gap := listed_gap(result)):
+                    campaign.saw(f"monty says: {gap}")
                 else:
                     raise AssertionError(f"differs: {engine} gave {got}, not {expected!r}\n{code}")
 
