@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Iterable
 from http import HTTPStatus
-from typing import TypeVar, cast, get_args
+from typing import Self, TypeVar, cast, get_args
 
 import msgspec
 from aiohttp import hdrs, web
@@ -29,6 +29,11 @@ _LABEL = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,256}")
 DRY_RUN = re.compile(r"dry[-_ ]?run", re.IGNORECASE)
 # An option that was joined to a URL with the wrong separator ends up inside another one.
 _MISPLACED_MODE = re.compile(r"[?;](?:mode|dry[-_]?run)\b", re.IGNORECASE)
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-store, no-transform",
+    "X-Accel-Buffering": "no",
+}
 _QUERY_FIELDS = ("policy", "session", "mode")
 _NAMED = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
 
@@ -107,9 +112,26 @@ def mode_of(request: web.Request) -> Mode | None:
     return cast(Mode | None, mode)
 
 
-def json_response(value: object, *, status: int = 200) -> web.Response:
+def read_query(request: web.Request, kind: type[T]) -> T:
+    """The query as `kind`. An empty value, as forms send, counts as left out. Raises Refused."""
+    values: dict[str, str] = {}
+    for key, value in request.query.items():
+        if key in values:
+            raise Refused(400, "was sent more than once", field=key)
+        if value:
+            values[checked_label(key, "query")] = checked_label(value, key)
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise validation_refusal(error) from None
+
+
+def json_response(value: object, *, status: int = 200, no_store: bool = False) -> web.Response:
     """A struct, or anything else that msgspec encodes, as the body."""
-    return web.Response(body=_encode(value), status=status, content_type="application/json")
+    response = web.Response(body=_encode(value), status=status, content_type="application/json")
+    if no_store:
+        response.headers[hdrs.CACHE_CONTROL] = "no-store"
+    return response
 
 
 def problem(refused: Refused) -> web.Response:
@@ -225,3 +247,53 @@ def _too_deep(field: str) -> Refused:
 async def read_json(request: web.Request, kind: type[T], *, max_bytes: int = MAX_BODY) -> T:
     """The request's JSON body as `kind`. Raises Refused."""
     return parse_json(await read_body(request, max_bytes=max_bytes), kind)
+
+
+class EventStream:
+    """A response that becomes an event stream with its first event, or its first keep-alive.
+
+    Until then `response` is None, and a failure can still have its own HTTP status. Inside `with`,
+    a comment is sent every `keepalive` seconds, because proxies close a silent response.
+    """
+
+    def __init__(self, request: web.Request, keepalive: float | None, first: bytes = b"") -> None:
+        self._request = request
+        self._keepalive = keepalive
+        self._first = first
+        self._writing = asyncio.Lock()
+        self._timer: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self.response: web.StreamResponse | None = None
+
+    def __enter__(self) -> Self:
+        if seconds := self._keepalive:
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._start_pings, seconds)
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _start_pings(self, seconds: float) -> None:
+        async def keep_pinging() -> None:
+            while True:
+                await self.ping()
+                await asyncio.sleep(seconds)
+
+        self._timer = asyncio.create_task(keep_pinging())
+
+    async def ping(self) -> web.StreamResponse:
+        return await self.write(b": keep-alive\n\n")
+
+    async def send(self, message: object) -> web.StreamResponse:
+        return await self.write(b"event: message\ndata: %b\n\n" % _encode(message))
+
+    async def write(self, events: bytes) -> web.StreamResponse:
+        if self.response is None:
+            self.response = web.StreamResponse(headers=_STREAM_HEADERS)
+            events = self._first + events
+        # A lost connection also cancels the handler, which cleans up.
+        with contextlib.suppress(ConnectionError):
+            async with self._writing:
+                await self.response.prepare(self._request)
+                await self.response.write(events)
+        return self.response

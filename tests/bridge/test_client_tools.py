@@ -136,14 +136,14 @@ async def test_required_lasts_only_while_a_direct_tool_can_end_it(client, model,
     assert [request["tool_choice"] for request in model.requests] == ["required", second]
 
 
-async def test_a_tool_that_the_policy_leaves_out_is_withheld_aloud(plain, model):
+async def test_a_tool_that_the_policy_leaves_out_is_withheld_with_a_warning(plain, model):
     model.plan(Reply("ok"))
     await plain.say("go", tools=[tool("wipe_disk")])
     assert plain.warnings == ["tools_withheld"] and "wipe_disk" not in json.dumps(model.requests)
 
 
 @pytest.mark.parametrize("name", ["wipe_disk", "publish"])
-async def test_tool_choice_does_not_get_round_the_policy(plain, model, name):
+async def test_tool_choice_cannot_bypass_the_policy(plain, model, name):
     with pytest.raises(openai.PermissionDeniedError, match=name):
         await plain.say("go", tools=[tool(name)], tool_choice=named(name))
 
@@ -276,7 +276,7 @@ async def test_the_model_sees_a_result_that_its_script_raises(plain, model):
     assert "no such key" in outputs(model.requests[1])[0]
 
 
-async def test_a_second_try_shows_the_model_what_the_first_one_wrote(plain, model, shop):
+async def test_a_retry_shows_the_model_what_the_first_one_wrote(plain, model, shop):
     writing = script(f"{EMAIL}\nprint('mailed')")
     model.plan(Reply(calls=[NAME_OF_USER]), Reply(calls=[writing]), failure(500, "oops"))
     await plain.say("go")
@@ -289,7 +289,7 @@ async def test_a_second_try_shows_the_model_what_the_first_one_wrote(plain, mode
     assert "Ann" in name and "mailed" in mailed and len(shop.writes()) == 1
 
 
-async def test_results_stay_from_the_model_when_nothing_is_remembered(cell, model):
+async def test_results_are_hidden_from_the_model_when_nothing_is_remembered(cell, model):
     model.plan(Reply(calls=[NAME_OF_USER]), Reply("Ann."), Reply("I forget."))
     async with bridged(cell, model.url, memory_ttl=0.0001) as client:
         agent = Agent(client, tools=TOOLS)
@@ -303,7 +303,7 @@ async def test_results_stay_from_the_model_when_nothing_is_remembered(cell, mode
     assert "PRIVATE" not in json.dumps(model.requests)
 
 
-async def test_results_stay_from_the_model_when_the_caller_trims_its_history(plain, model):
+async def test_results_are_hidden_from_the_model_when_the_caller_trims_its_history(plain, model):
     model.plan(Reply(calls=[NAME_OF_USER]), Reply("Ann."), Reply("ok"))
     await plain.say("Who?")
     await plain.give(USER)
@@ -323,7 +323,7 @@ async def test_results_under_other_ids_are_shown_with_a_warning(plain, model):
     assert outputs(model.requests[0]) == ["from before"] and "tool_results_shown" in plain.warnings
 
 
-async def test_the_caller_gets_exact_arguments_also_on_a_second_try(client, model):
+async def test_the_caller_gets_exact_arguments_also_on_a_retry(client, model):
     agent = Agent(client, tools=[tool("get_login", password="string", n="integer")])
     code = "get_login(password='hunter2-é', n=1)\nget_login(password='hunter2-é', n=2**70)"
     model.plan(Reply(calls=[script(code)]))

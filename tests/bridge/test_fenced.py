@@ -94,7 +94,7 @@ async def test_code_that_the_model_only_thinks_about_never_runs(fenced, model, s
 
 
 @given(st.lists(st.sampled_from([*"`pPy \na", "``", "py", "thon", "```python\n", "</think>"])))
-def test_the_gate_passes_a_prefix_and_no_script_however_the_text_is_split(pieces):
+def test_the_filter_passes_a_prefix_and_no_script_however_the_text_is_split(pieces):
     gate, text = FenceFilter(), "".join(pieces)
     passed = "".join(map(gate.feed, pieces))
     assert passed == text[: gate.passed] and "```py" not in passed.lower()

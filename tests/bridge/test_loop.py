@@ -176,7 +176,7 @@ async def test_the_clients_stream_helper_puts_the_reply_together(client, model):
     assert message.tool_calls[0].function.arguments == '{"to": "bo"}'
 
 
-async def test_missing_token_counts_are_not_passed_off_as_zero(agent, model):
+async def test_missing_token_counts_give_a_warning(agent, model):
     model.plan(Reply("ok", counted=False))
     await agent.say("go")
     assert agent.warnings == ["usage_incomplete"]

@@ -34,7 +34,7 @@ async def test_each_request_extends_the_one_before(agent, model):
         assert after["messages"][: len(before["messages"])] == before["messages"]
 
 
-async def test_an_answer_is_known_again_as_clients_store_it(client, model):
+async def test_an_answer_is_recognised_as_clients_store_it(client, model):
     agent = await converse(Agent(client), model, "'kept'")
     parts = [{"type": "text", "text": "Done.\n"}]
     agent.messages[-1] = {"role": "assistant", "content": parts, "name": "bot", "tool_calls": []}
@@ -75,7 +75,7 @@ async def test_conversations_that_look_alike_get_nothing(client, model, other_sc
         assert agent.warnings == ["memory_ambiguous"]
 
 
-async def test_conversations_that_ran_the_same_are_not_in_doubt(client, model):
+async def test_conversations_that_ran_the_same_are_not_ambiguous(client, model):
     one = await converse(Agent(client), model, "'same'")
     await converse(Agent(client, session=one.session), model, "'same'")
     assert "same" in outputs(await next_turn(one, model))[0]

@@ -91,6 +91,6 @@ async def test_a_running_run_is_followed_to_its_end(execute, visit, service):
 
 
 @pytest.mark.parametrize("id", ["ex_" + "0" * 32, "..%2Ftools", ".."])
-async def test_an_unknown_run_is_said_to_be_so(visit, id):
+async def test_an_unknown_run_is_reported(visit, id):
     page = await visit(f"runs/{id}")
     await expect(page.get_by_role("alert")).to_contain_text("No such run")

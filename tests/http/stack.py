@@ -1,4 +1,4 @@
-"""One shop server and the Toolcells over it, shared by the tests of the HTTP and MCP faces."""
+"""One shop server and the Toolcells over it, shared by the HTTP and MCP tests."""
 
 import contextlib
 from dataclasses import dataclass

@@ -68,7 +68,7 @@ async def test_a_refusal_stays_short_whatever_it_quotes(http):
     ],
     ids=["saved on windows", "escaped pairs", "brackets in text", "as deep as allowed"],
 )
-async def test_unusual_but_sound_bodies_run(http, body):
+async def test_unusual_but_valid_bodies_run(http, body):
     headers = {"Content-Type": "Application/JSON; charset=utf-8"}
     assert (await ok(http.post("/execute", data=body, headers=headers)))["result"] == 2
 

@@ -22,7 +22,7 @@ OTHERS = ["GET /tools", "GET /executions", f"GET {RUN}", f"POST {RUN}/cancel", "
 
 
 @pytest.mark.parametrize("route", [*NEEDS, *OTHERS])
-async def test_without_a_sound_grant_every_route_is_401(guarded, route):
+async def test_without_a_valid_grant_every_route_is_401(guarded, route):
     missing = await refused(guarded.request(*route.split()), 401)
     assert missing["headers"]["WWW-Authenticate"] == 'Bearer realm="toolcell"'
     wrong = await refused(guarded.request(*route.split(), headers=bearer(token()[:-4])), 401)
@@ -30,7 +30,7 @@ async def test_without_a_sound_grant_every_route_is_401(guarded, route):
 
 
 @pytest.mark.parametrize("route", NEEDS)
-async def test_the_other_scopes_do_not_stand_in(guarded, route):
+async def test_the_other_scopes_are_not_enough(guarded, route):
     others = token(policy="shop", scopes={"execute", "approve", "audit"} - NEEDS[route])
     await refused(guarded.request(*route.split(), headers=bearer(others)), 403)
 

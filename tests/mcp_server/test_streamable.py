@@ -17,7 +17,7 @@ from tests.mcp_server.wire import (
     rpc,
     text_of,
 )
-from toolcell.mcp_server import events
+from toolcell.mcp_server import streamable, streams
 
 YES = {"action": "accept", "content": {"approve": True}}
 
@@ -85,7 +85,7 @@ async def test_a_2026_answer_counts_once_and_only_from_the_runs_subject(stack):
     assert stack.written() == ["send_email"]
 
 
-async def test_an_answer_cannot_stand_in_for_an_approver(stack):
+async def test_an_answer_cannot_replace_an_approver(stack):
     async with client(stack.guarded, token(policy="shop")) as http:
         paused = await ok(http.post("/execute", json={"code": REFUND}))
         answers = {paused["pending"][0]["call_id"]: YES}
@@ -94,7 +94,7 @@ async def test_an_answer_cannot_stand_in_for_an_approver(stack):
     assert (record["result"]["status"], stack.written()) == ("paused", [])
 
 
-async def test_streams_of_notices_end_with_their_grant(stack):
+async def test_notification_streams_end_with_their_grant(stack):
     async with client(stack.guarded, token(policy="shop", ttl=2)) as http:
         listen = rpc("subscriptions/listen", notifications={"toolsListChanged": True})
         older, newer = await asyncio.gather(
@@ -105,18 +105,18 @@ async def test_streams_of_notices_end_with_their_grant(stack):
 
 
 async def test_a_long_call_keeps_its_connection_busy(stack, monkeypatch):
-    monkeypatch.setattr(events, "PING_EVERY", 0.02)
+    monkeypatch.setattr(streamable, "PING_EVERY", 0.02)
     slow = call("print(mcp.shop.slow(0.2, 'late')['value'])")
     async with client(stack.local) as http:
         async with http.post("/mcp", json=slow, headers=ACCEPT) as stream:
-            assert await stream.content.readline() == b": ping\n"
+            assert await stream.content.readline() == b": keep-alive\n"
             assert text_of(await next_message(stream)) == "late"
         plain = http.post("/mcp", json=slow, headers={"Accept": "application/json"})
         assert text_of(await ok(plain)) == "late"
 
 
 async def test_one_tenant_cannot_hold_every_stream(stack, monkeypatch):
-    monkeypatch.setattr(events, "MAX_STREAMS_PER_TENANT", 1)
+    monkeypatch.setattr(streams, "MAX_STREAMS_PER_TENANT", 1)
     ours, theirs = (ACCEPT | bearer(token(tenant=name, policy="shop")) for name in "ab")
     async with client(stack.guarded) as http, http.get("/sse", headers=ours):
         assert "Retry-After" in (await refused(http.get("/mcp", headers=ours), 429))["headers"]

@@ -1,6 +1,6 @@
 """The model's side of a conversation, which the caller never sees: store, restore and extend it."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 from msgspec import Struct, field
@@ -18,7 +18,7 @@ from toolcell.bridge.chat import (
     text_of,
     tool_message,
 )
-from toolcell.bridge.steps import Accounting, ChatError, RunResult, Step, Waiting
+from toolcell.bridge.steps import Accounting, ChatError, Emit, RunResult, Waiting
 from toolcell.contract import Notice, Pending, Result
 from toolcell.record import Record, digest
 from toolcell.service import render
@@ -245,9 +245,9 @@ class NeedsClientTools(Exception):
 class ModelHistory:
     """Adds to the current turn a tool message for each call in its queue, in order."""
 
-    def __init__(self, accounting: Accounting, emit: Callable[[Step], None]) -> None:
+    def __init__(self, cost: Accounting, emit: Emit) -> None:
         self.state = TurnState()
-        self._accounting = accounting
+        self._cost = cost
         self._emit = emit
 
     def reply(self, text: str) -> None:
@@ -328,7 +328,7 @@ class ModelHistory:
             self.reply("This run's record is no longer kept, so its outcome is unknown.")
 
     def _note_approvals(self, result: Result) -> None:
-        self._accounting.pending += [
+        self._cost.pending += [
             Waiting(result.id, call.call_id, call.server, call.tool, call.expires_at)
             for call in result.pending
             if call.reason == "approval"

@@ -1,10 +1,10 @@
 """The bridge without HTTP: ask the model, run its scripts, and repeat until it answers."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Mapping
+from contextlib import aclosing, contextmanager
+from functools import partial
 from typing import Any, Self
 
 import structlog
@@ -27,7 +27,7 @@ from toolcell.bridge.model import ModelServer
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.prompt import ModelReply, model_request, parse_reply, tool_choice
 from toolcell.bridge.runs import CallerRuns, RetryRecovery
-from toolcell.bridge.steps import Accounting, Answer, ChatError, ScriptStarted, Step
+from toolcell.bridge.steps import Accounting, Answer, ChatError, Emit, ScriptStarted, Step
 from toolcell.bridge.streaming import StreamedText
 from toolcell.caller import Caller
 from toolcell.contract import OWNER, Grant, Mode, Refused
@@ -63,7 +63,7 @@ class Bridge:
     async def answer(
         self,
         chat: Chat,
-        emit: Callable[[Step], None],
+        emit: Emit,
         *,
         grant: Grant = OWNER,
         policy: str | None = None,
@@ -77,9 +77,8 @@ class Bridge:
             caller = Caller.of(self._cell, grant, policy, session, mode)
         except Refused as refused:
             raise ChatError.of(refused) from None
-        return await ChatLoop(
-            self._cell, self._model, self.options, chat, caller, emit, retried=retried
-        ).run()
+        loop = ChatLoop(self._cell, self._model, self.options, chat, caller, emit)
+        return await loop.run(retried=retried)
 
     async def converse(
         self,
@@ -95,21 +94,25 @@ class Bridge:
         ModelText comes only if the request has `"stream": True`. Closing the generator cancels
         the model call or the script under way.
         """
-        steps: asyncio.Queue[Step | None] = asyncio.Queue()
         chat = parse_chat(request)
-        work = asyncio.create_task(
-            self.answer(
-                chat, steps.put_nowait, grant=grant, policy=policy, session=session, mode=mode
-            )
-        )
-        work.add_done_callback(lambda _: steps.put_nowait(None))
-        try:
-            while step := await steps.get():
+        answer = partial(self.answer, chat, grant=grant, policy=policy, session=session, mode=mode)
+        async with aclosing(steps_of(answer)) as steps:
+            async for step in steps:
                 yield step
-            yield work.result()
-        finally:
-            work.cancel()
-            await asyncio.gather(work, return_exceptions=True)
+
+
+async def steps_of(answer: Callable[[Emit], Coroutine[Any, Any, Answer]]) -> AsyncGenerator[Step]:
+    """The steps that `answer` emits, and then its result. Closing the generator cancels it."""
+    steps: asyncio.Queue[Step | None] = asyncio.Queue()
+    work = asyncio.create_task(answer(steps.put_nowait))
+    work.add_done_callback(lambda _: steps.put_nowait(None))
+    try:
+        while step := await steps.get():
+            yield step
+        yield work.result()
+    finally:
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
 
 
 def _authorise(grant: Grant) -> None:
@@ -118,7 +121,7 @@ def _authorise(grant: Grant) -> None:
 
 
 class ChatLoop:
-    """Answers one request. `retried` says that the client has sent it before."""
+    """Answers one request."""
 
     def __init__(
         self,
@@ -127,9 +130,7 @@ class ChatLoop:
         options: BridgeOptions,
         chat: Chat,
         caller: Caller,
-        emit: Callable[[Step], None],
-        *,
-        retried: bool,
+        emit: Emit,
     ) -> None:
         self._cell = cell
         self._model = model
@@ -137,10 +138,9 @@ class ChatLoop:
         self._chat = chat
         self._caller = caller
         self._emit = emit
-        self._retried = retried
-        self._accounting = Accounting()
-        self._runs = CallerRuns(cell, caller, self._accounting)
-        self._history = ModelHistory(self._accounting, emit)
+        self._cost = Accounting()
+        self._runs = CallerRuns(cell, caller, self._cost)
+        self._history = ModelHistory(self._cost, emit)
         self._streamed = StreamedText(emit)
         grant = caller.grant
         scope = digest(grant.tenant, grant.subject, caller.policy, caller.session, chat.end_user)
@@ -150,23 +150,23 @@ class ChatLoop:
         self._may_write = False
         self._routes = route_tools(chat, cell.policies[caller.policy], fenced=options.fenced_code)
 
-    async def run(self) -> Answer:
-        """Raises only ChatError."""
+    async def run(self, *, retried: bool) -> Answer:
+        """`retried` says that the client has sent this request before. Raises only ChatError."""
         started = time.monotonic()
         try:
             async with asyncio.timeout(self._options.timeout):
                 try:
-                    await self._prepare()
+                    await self._prepare(retried=retried)
                     return await self._loop()
                 except NeedsClientTools as paused:
                     return await self._return_calls(paused)
         except Exception as error:
             raise self._failure(error) from None
         finally:
-            accounting = self._accounting
-            accounting.wall_ms = (time.monotonic() - started) * 1000
+            cost = self._cost
+            cost.wall_ms = (time.monotonic() - started) * 1000
             for name in ("wall_ms", "model_ms", "sandbox_ms", "tool_ms"):
-                setattr(accounting, name, round(getattr(accounting, name), 1))
+                setattr(cost, name, round(getattr(cost, name), 1))
 
     def _failure(self, error: Exception) -> ChatError:
         match error:
@@ -189,10 +189,10 @@ class ChatLoop:
             sent.append("a script was stopped part way, and may have sent writes")
         if sent:
             failure = failure.after_writes("; ".join(sent) + ".")
-        failure.accounting = self._accounting
+        failure.accounting = self._cost
         return failure
 
-    async def _prepare(self) -> None:
+    async def _prepare(self, *, retried: bool) -> None:
         chat, caller, routes = self._chat, self._caller, self._routes
         given = tool_results(chat.messages)
         catalog = await caller.catalog(self._cell, routes.script)
@@ -202,15 +202,13 @@ class ChatLoop:
         self._may_write = writes or bool(self._cell.servers_down())
         if routes.withheld:
             names = ", ".join(routes.withheld[:20])
-            self._accounting.warn(
-                "tools_withheld", f"The policy's [client] table leaves out: {names}."
-            )
+            self._cost.warn("tools_withheld", f"The policy's [client] table leaves out: {names}.")
 
         answered = [k for k, m in zip(self._keys, chat.messages, strict=True) if is_answer(m)]
         stored = await self._memory.load(answered)
         history = restore(chat.messages, self._keys, stored, {spec.name for spec in routes.script})
         self._earlier = history.messages
-        self._accounting.warnings += history.warnings
+        self._cost.warnings += history.warnings
         if given:
             self._pause_key = self._memory.pause_key(given.run, given.results)
         self._recovery = RetryRecovery(
@@ -218,14 +216,14 @@ class ChatLoop:
             self._options,
             self._runs,
             self._history,
-            self._accounting,
+            self._cost,
             key=self._pause_key or self._keys[-1],
             added=digest(prefix_keys("", history.added)),
         )
         if given:
             await self._resume(given, history.added)
         else:
-            if self._retried:
+            if retried:
                 await self._recovery.refuse_repeat()
             identified = bool(caller.session or chat.end_user)
             await self._recovery.recover(history.unanswered, history.waiting, identified=identified)
@@ -241,16 +239,14 @@ class ChatLoop:
             self._history.state = state
             state.added += added[state.added_count :]
         else:
-            self._accounting.warn(
-                "memory_missing", "The steps before the paused script are not kept."
-            )
+            self._cost.warn("memory_missing", "The steps before the paused script are not kept.")
             self._history.state = TurnState(added=list(added), turns=1)
             self._history.queue_script(record.request.code or "")
         self._history.state.added_count = len(added)
         self._history.note_writes(record.result)
         result, used = await self._runs.answer(record, given)
         if not used:
-            self._accounting.warn("tool_results_unused", f"{given.run} no longer waits for these.")
+            self._cost.warn("tool_results_unused", f"{given.run} no longer waits for these.")
         self._history.add_result(result)
         # The call ids belong to one conversation, so an earlier attempt's runs are this one's too.
         if not used:
@@ -267,13 +263,10 @@ class ChatLoop:
         history.add_caller_messages()
 
     async def _run_script(self, queued: QueuedCall) -> None:
-        seed = None
-        if self._may_write:
-            seed = secrets.randbits(53)
-            await self._recovery.note(seed=seed)
+        note = self._recovery.note if self._may_write else None
         self._emit(ScriptStarted(queued.code))
         try:
-            result = await self._runs.start(queued.code, self._routes.script, seed)
+            result = await self._runs.start(queued.code, self._routes.script, note)
         except Refused as refused:
             if refused.status not in (400, 413, 422):
                 raise
@@ -292,7 +285,7 @@ class ChatLoop:
             )
             if last and chat.choice != "none":
                 limit = self._options.max_turns
-                self._accounting.warn("turn_limit", f"The model had to answer in its turn {limit}.")
+                self._cost.warn("turn_limit", f"The model had to answer in its turn {limit}.")
             reply = await self._ask(choice, last=last)
             state.turns += 1
             if not reply.queue:
@@ -307,9 +300,7 @@ class ChatLoop:
             await self._run_queue()
         if reply.queue:
             why = "was cut off" if reply.cut_off else "came when it had to answer"
-            self._accounting.warn(
-                "script_not_run", f"The model's last call {why}, and was dropped."
-            )
+            self._cost.warn("script_not_run", f"The model's last call {why}, and was dropped.")
             del reply.message["tool_calls"]
         elif chat.stream:
             self._streamed.release(reply.message["content"])
@@ -329,7 +320,7 @@ class ChatLoop:
         body |= chat.format if choice == "none" else {}
         fenced = self._options.fenced_code and chat.choice != "none"
         self._streamed.new_turn(fenced=fenced, hidden=bool(chat.format) and choice != "none")
-        completion = await self._model.complete(body, self._accounting, self._streamed.show)
+        completion = await self._model.complete(body, self._cost, self._streamed.show)
         callable_now = direct if choice != "none" else ()
         return parse_reply(completion, callable_now, fenced=fenced, token_limits=chat.token_limits)
 
@@ -349,7 +340,7 @@ class ChatLoop:
         # restored into this one.
         with self._unless_store_is_down():
             await self._memory.save(extend_key(self._keys[-1], message), state)
-        return Answer(message, reply.finish_reason, self._accounting)
+        return Answer(message, reply.finish_reason, self._cost)
 
     async def _return_calls(self, paused: NeedsClientTools) -> Answer:
         at_once = None if self._chat.parallel else 1
@@ -367,7 +358,7 @@ class ChatLoop:
                 for call in paused.calls[:at_once]
             ],
         }
-        return Answer(message, "tool_calls", self._accounting)
+        return Answer(message, "tool_calls", self._cost)
 
     @contextmanager
     def _unless_store_is_down(self) -> Iterator[None]:
@@ -375,9 +366,7 @@ class ChatLoop:
             yield
         except StoreError as error:
             log.warning("bridge_store_failed", error=str(error))
-            self._accounting.warn(
-                "memory_not_saved", "The store is down, so this turn was not saved."
-            )
+            self._cost.warn("memory_not_saved", "The store is down, so this turn was not saved.")
 
 
 def _tally(tools: list[str]) -> str:

@@ -171,26 +171,26 @@ class ModelServer:
         return [{k: model[k] for k in _MODEL_FIELDS if k in model} for model in models.data]
 
     async def complete(
-        self, body: dict[str, Any], accounting: Accounting, show: Callable[[ModelText], bool]
+        self, body: dict[str, Any], cost: Accounting, show: Callable[[ModelText], bool]
     ) -> Completion:
         """Get one reply. `show` takes streamed text, and returns whether the caller saw it."""
-        read, written = accounting.input_tokens, accounting.output_tokens
+        read, written = cost.input_tokens, cost.output_tokens
         failure = "failed"
         with tracing.span("chat", SpanKind.CLIENT) as span:
             try:
-                completion = await self._complete(body, accounting, show)
+                completion = await self._complete(body, cost, show)
                 failure = ""
                 return completion
             finally:
                 about: dict[str, str | float] = {
                     "gen_ai.request.model": str(body.get("model"))[:200],
-                    "gen_ai.usage.input_tokens": accounting.input_tokens - read,
-                    "gen_ai.usage.output_tokens": accounting.output_tokens - written,
+                    "gen_ai.usage.input_tokens": cost.input_tokens - read,
+                    "gen_ai.usage.output_tokens": cost.output_tokens - written,
                 }
                 tracing.describe(span, about, failure)
 
     async def _complete(
-        self, body: dict[str, Any], accounting: Accounting, show: Callable[[ModelText], bool]
+        self, body: dict[str, Any], cost: Accounting, show: Callable[[ModelText], bool]
     ) -> Completion:
         data = msgspec.json.encode(body)
         shown = False
@@ -210,7 +210,7 @@ class ModelServer:
                             shown |= bool(body.get("stream")) and show(piece)
                 if completion.finish_reason is None:
                     raise ChatError(502, "The model server's reply ended before it was complete")
-                accounting.turns += 1
+                cost.turns += 1
                 return completion
             except ChatError as error:
                 # A model call is safe to retry, unless the caller has seen some of its text.
@@ -219,10 +219,10 @@ class ModelServer:
                 if shown or spent or not error.retry:
                     raise
             finally:
-                accounting.model_ms += (time.monotonic() - started) * 1000
-                _count(accounting, completion)
+                cost.model_ms += (time.monotonic() - started) * 1000
+                _count(cost, completion)
             attempt += 1
-            accounting.retries += 1
+            cost.retries += 1
             await asyncio.sleep(wait)
 
     @asynccontextmanager
@@ -312,18 +312,16 @@ class ModelServer:
         return text.replace(key, "***") if key else text
 
 
-def _count(accounting: Accounting, completion: Completion) -> None:
+def _count(cost: Accounting, completion: Completion) -> None:
     tokens = completion.tokens
     if tokens is None:
         if completion.finish_reason or completion.calls or any(completion.text.values()):
-            accounting.warn("usage_incomplete", "The model server left a call's tokens uncounted.")
+            cost.warn("usage_incomplete", "The model server left a call's tokens uncounted.")
         return
-    accounting.input_tokens += tokens.prompt_tokens
-    accounting.output_tokens += tokens.completion_tokens
-    accounting.peak_context = max(
-        accounting.peak_context, tokens.prompt_tokens + tokens.completion_tokens
-    )
+    cost.input_tokens += tokens.prompt_tokens
+    cost.output_tokens += tokens.completion_tokens
+    cost.peak_context = max(cost.peak_context, tokens.prompt_tokens + tokens.completion_tokens)
     if tokens.prompt_tokens_details:
-        accounting.cached_tokens += tokens.prompt_tokens_details.cached_tokens or 0
+        cost.cached_tokens += tokens.prompt_tokens_details.cached_tokens or 0
     if tokens.completion_tokens_details:
-        accounting.reasoning_tokens += tokens.completion_tokens_details.reasoning_tokens or 0
+        cost.reasoning_tokens += tokens.completion_tokens_details.reasoning_tokens or 0

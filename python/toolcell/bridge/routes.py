@@ -1,8 +1,9 @@
 """The bridge's HTTP routes, which answer with OpenAI's completion objects and stream events."""
 
-import asyncio
 import os
 import time
+from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,17 +11,11 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from toolcell.bridge.chat import calls_of, parse_chat
-from toolcell.bridge.loop import Bridge
+from toolcell.bridge.loop import Bridge, steps_of
 from toolcell.bridge.options import BridgeOptions
-from toolcell.bridge.steps import Answer, ChatError, ModelText, Step
+from toolcell.bridge.steps import Answer, ChatError, ModelText
 from toolcell.service import Toolcell
-from toolcell.web import Problem, grant_of, json_response, read_json, selection
-
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",
-}
+from toolcell.web import EventStream, Problem, grant_of, json_response, read_json, selection
 
 
 def mount(app: web.Application, cell: Toolcell, options: BridgeOptions) -> None:
@@ -28,23 +23,14 @@ def mount(app: web.Application, cell: Toolcell, options: BridgeOptions) -> None:
     bridge = Bridge(cell, options)
 
     async def models(request: web.Request) -> web.Response:
-        try:
-            found = await bridge.models(grant=grant_of(request, "execute"))
-        except ChatError as error:
-            return _failure(error)
+        found = await bridge.models(grant=grant_of(request, "execute"))
         return json_response({"object": "list", "data": found})
-
-    async def completions(request: web.Request) -> web.StreamResponse:
-        try:
-            return await _complete(bridge, request)
-        except ChatError as error:
-            return _failure(error)
 
     async def close(_: web.Application) -> None:
         await bridge.close()
 
-    app.router.add_get("/v1/models", models)
-    app.router.add_post("/v1/chat/completions", completions)
+    app.router.add_get("/v1/models", _catching(models))
+    app.router.add_post("/v1/chat/completions", _catching(partial(_complete, bridge)))
     app.middlewares.insert(0, _openai_errors)
     app.on_cleanup.append(close)
 
@@ -62,43 +48,47 @@ async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamRe
     return response
 
 
-def _failure(error: ChatError) -> web.Response:
-    response = json_response(error.body(), status=error.status)
-    if not error.retry:
-        response.headers["x-should-retry"] = "false"
-    elif error.retry_after is not None or error.status in (429, 503):
-        response.headers[hdrs.RETRY_AFTER] = str(error.retry_after or 1)
-    return response
+def _catching(handler: Handler) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except ChatError as error:
+            response = json_response(error.body(), status=error.status)
+            if not error.retry:
+                response.headers["x-should-retry"] = "false"
+            elif error.retry_after is not None or error.status in (429, 503):
+                response.headers[hdrs.RETRY_AFTER] = str(error.retry_after or 1)
+            return response
+
+    return handle
 
 
 async def _complete(bridge: Bridge, request: web.Request) -> web.StreamResponse:
     grant = grant_of(request, "execute")
     policy, session, mode = selection(request)
     body = await read_json(request, dict[str, Any], max_bytes=bridge.options.max_request)
-    chat = parse_chat(body)
-    encoder = ResponseEncoder(body["model"])
-    texts: asyncio.Queue[ModelText | None] = asyncio.Queue()
-
-    def emit(step: Step) -> None:
-        if isinstance(step, ModelText):
-            texts.put_nowait(step)
-
     # OpenAI's clients count their own retries in this header.
     retried = request.headers.get("x-stainless-retry-count", "0") != "0"
-    answering = bridge.answer(
-        chat, emit, grant=grant, policy=policy, session=session, mode=mode, retried=retried
+    chat = parse_chat(body)
+    encoder = ResponseEncoder(body["model"])
+    answer = partial(
+        bridge.answer, chat, grant=grant, policy=policy, session=session, mode=mode, retried=retried
     )
     if not chat.stream:
-        return json_response(encoder.completion(await answering))
-    work = asyncio.create_task(answering)
-    work.add_done_callback(lambda _: texts.put_nowait(None))
-    try:
-        stream = _ChatStream(request, encoder)
-        await stream.relay(texts, bridge.options.keepalive)
-        return await stream.end(work, include_usage=chat.include_usage)
-    finally:
-        work.cancel()
-        await asyncio.gather(work, return_exceptions=True)
+        return json_response(encoder.completion(await answer(lambda _step: None)))
+    first = encoder.delta({"role": "assistant", "content": ""})
+    with EventStream(request, bridge.options.keepalive, first) as stream:
+        try:
+            async with aclosing(steps_of(answer)) as steps:
+                async for step in steps:
+                    if isinstance(step, ModelText):
+                        await stream.write(encoder.delta({step.field: step.text}))
+        except ChatError as error:
+            if stream.response is None:
+                raise
+            return await stream.write(_event(error.body()))
+        assert isinstance(step, Answer)
+        return await stream.write(encoder.ending(step, include_usage=chat.include_usage))
 
 
 def _event(data: object) -> bytes:
@@ -143,41 +133,3 @@ class ResponseEncoder:
         return _event(
             self._shared | {"object": "chat.completion.chunk", "choices": choices} | extra
         )
-
-
-class _ChatStream:
-    """Sends the headers with the first event, so that an early failure keeps its HTTP status."""
-
-    def __init__(self, request: web.Request, encoder: ResponseEncoder) -> None:
-        self._request = request
-        self._encoder = encoder
-        self._response = web.StreamResponse(headers=_STREAM_HEADERS)
-
-    async def _send(self, data: bytes) -> None:
-        if not self._response.prepared:
-            await self._response.prepare(self._request)
-            data = self._encoder.delta({"role": "assistant", "content": ""}) + data
-        await self._response.write(data)
-
-    async def relay(self, texts: asyncio.Queue[ModelText | None], keepalive: float) -> None:
-        while True:
-            try:
-                async with asyncio.timeout(keepalive):
-                    piece = await texts.get()
-            except TimeoutError:
-                await self._send(b": keep-alive\n\n")
-                continue
-            if piece is None:
-                return
-            await self._send(self._encoder.delta({piece.field: piece.text}))
-
-    async def end(self, work: asyncio.Task[Answer], *, include_usage: bool) -> web.StreamResponse:
-        try:
-            ending = self._encoder.ending(work.result(), include_usage=include_usage)
-        except ChatError as error:
-            if not self._response.prepared:
-                raise
-            ending = _event(error.body())
-        await self._send(ending)
-        await self._response.write_eof()
-        return self._response

@@ -1,13 +1,11 @@
 """The runs of one request: start them, resume them, and find those of earlier attempts."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 
 import msgspec
 from msgspec import Struct, field
-from msgspec.structs import replace
 
 from toolcell.bridge.history import (
     ModelHistory,
@@ -20,13 +18,11 @@ from toolcell.bridge.history import (
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.steps import Accounting, ChatError
 from toolcell.caller import Caller
-from toolcell.contract import Refused, Result, ToolSpec, Usage
-from toolcell.record import Filter, Record, digest
+from toolcell.contract import MAX_WAIT, Refused, Result, ToolSpec, Usage
+from toolcell.record import Record, digest
 from toolcell.service import Toolcell
-from toolcell.store import Store
+from toolcell.store import Store, StoreError
 
-_POLL = 0.1
-_LAUNCH_WINDOW = timedelta(seconds=60)
 # How long after a request's time limit a client's back-off may still retry it, in seconds.
 _RETRY_WINDOW = 120
 
@@ -37,10 +33,12 @@ class RunNote(Struct, frozen=True, kw_only=True):
     at: datetime
     added: str = field(default="", name="heard")
     """A digest of the messages that the caller had added since the answer first paused."""
-    seed: int | None = None
+    started: str | None = None
+    """The id of the run that is about to start."""
     run: str | None = None
+    """The id of the run whose calls went to the caller."""
     pause: str | None = None
-    """If the run's calls went to the caller: the key of the request that answers them."""
+    """The key of the request that answers those calls."""
 
 
 class CallerRuns:
@@ -49,29 +47,40 @@ class CallerRuns:
     Methods raise Refused and ChatError.
     """
 
-    def __init__(self, cell: Toolcell, caller: Caller, accounting: Accounting) -> None:
+    def __init__(self, cell: Toolcell, caller: Caller, cost: Accounting) -> None:
         self._cell = cell
         self._caller = caller
-        self._accounting = accounting
+        self._cost = cost
         self.in_flight = False
         """Stays set when a run is abandoned, since its writes are then not known."""
 
-    async def start(self, code: str, tools: Sequence[ToolSpec], seed: int | None) -> Result:
-        caller = self._caller
-        request = replace(caller.request(code), seed=seed)
+    async def start(
+        self, code: str, tools: Sequence[ToolSpec], note: Callable[[str], Awaitable[None]] | None
+    ) -> Result:
+        """With `note`, a retry on any replica can find the run before its script starts."""
+        run = self._cell.submit(
+            self._caller.request(code),
+            grant=self._caller.grant,
+            client_tools=tools,
+            store_first=note is not None,
+            before_start=note,
+        )
         self.in_flight = True
         try:
-            result = await self._cell.execute(request, grant=caller.grant, client_tools=tools)
-        except Refused:
+            result = await run.result()
+        except asyncio.CancelledError:
+            run.cancel()
+            raise
+        except (Refused, StoreError):
             self.in_flight = False
             raise
         self._count(result, Usage(engine=result.usage.engine))
         return result
 
-    async def find(self, id: str) -> Record | None:
+    async def find(self, id: str, wait: float = 0) -> Record | None:
         """The caller's own run in this policy and session."""
         try:
-            record = await self._cell.get(id, grant=self._caller.grant)
+            record = await self._cell.get(id, grant=self._caller.grant, wait=wait)
         except Refused as refused:
             if refused.status in (403, 404):
                 return None
@@ -83,8 +92,15 @@ class CallerRuns:
 
     async def wait(self, id: str) -> Record:
         """The run, once it has ended or paused. An approver or a retry may have resumed it."""
-        while (record := await self.find(id)) and record.result.status == "running":  # noqa: ASYNC110
-            await asyncio.sleep(_POLL)
+        record = await self.find(id)
+        while record and record.result.status == "running":
+            record = await self.find(id, MAX_WAIT)
+            if (
+                record
+                and record.result.status == "running"
+                and "shutdown" in self._cell.readiness()
+            ):
+                raise Refused(503, "the service is shutting down", retry_after=1)
         if record is None:
             problem = (
                 f"messages: the tool messages are for {id}, which this caller and session lack"
@@ -108,58 +124,31 @@ class CallerRuns:
                 self.in_flight = False
                 if refused.status != 409:
                     raise
-                await asyncio.sleep(_POLL)
-                record = await self.wait(record.id)
+                # Another request may have resumed the run first. If none did, the refusal stands.
+                before, record = record.result, await self.wait(record.id)
+                if (record.result.status, record.result.usage) == (before.status, before.usage):
+                    raise
             else:
                 self._count(result, record.result.usage)
                 return result, True
 
-    async def with_effects(self, launches: Sequence[RunNote]) -> list[Record]:
+    async def with_effects(self, notes: Sequence[RunNote]) -> list[Record]:
         """The noted runs that wrote, wait for approval, or called the caller's tools."""
         found: dict[str, Record] = {}
-        for launch in launches:
-            if record := await self._launched(launch):
-                record = await self.wait(record.id)
-                if launch.run or writes_sent(record.result) or awaits_approval(record.result):
-                    found[record.id] = record
+        for note in notes:
+            if (id := note.run or note.started) and await self.find(id):
+                record = await self.wait(id)
+                if note.run or writes_sent(record.result) or awaits_approval(record.result):
+                    found[id] = record
         return list(found.values())
-
-    async def _launched(self, launch: RunNote) -> Record | None:
-        if launch.run:
-            return await self.find(launch.run)
-        async with aclosing(self._started_near(launch)) as ids:
-            async for id in ids:
-                record = await self.find(id)
-                if record and record.request.seed == launch.seed:
-                    return record
-        return None
-
-    async def _started_near(self, launch: RunNote) -> AsyncGenerator[str]:
-        cursor = None
-        while True:
-            nearby = Filter(
-                policy=self._caller.policy,
-                subject=self._caller.grant.subject,
-                session=self._caller.session,
-                since=launch.at - timedelta(seconds=1),
-                until=launch.at + _LAUNCH_WINDOW,
-                cursor=cursor,
-            )
-            page = await self._cell.list(nearby, grant=self._caller.grant)
-            for run in page.executions:
-                unsettled = run.status in ("running", "paused") or run.error_kind == "interrupted"
-                if run.writes or unsettled:
-                    yield run.id
-            if (cursor := page.next_cursor) is None:
-                return
 
     def _count(self, result: Result, before: Usage) -> None:
         self.in_flight = False
-        accounting, usage = self._accounting, result.usage
-        accounting.runs += [] if result.id in accounting.runs else [result.id]
-        accounting.sandbox_ms += max(0, usage.sandbox_ms - before.sandbox_ms)
-        accounting.tool_ms += max(0, usage.tool_ms - before.tool_ms)
-        accounting.tool_calls += max(0, usage.tool_calls - before.tool_calls)
+        cost, usage = self._cost, result.usage
+        cost.runs += [] if result.id in cost.runs else [result.id]
+        cost.sandbox_ms += max(0, usage.sandbox_ms - before.sandbox_ms)
+        cost.tool_ms += max(0, usage.tool_ms - before.tool_ms)
+        cost.tool_calls += max(0, usage.tool_calls - before.tool_calls)
 
 
 class RetryRecovery:
@@ -174,7 +163,7 @@ class RetryRecovery:
         options: BridgeOptions,
         runs: CallerRuns,
         history: ModelHistory,
-        accounting: Accounting,
+        cost: Accounting,
         *,
         key: str,
         added: str,
@@ -182,16 +171,18 @@ class RetryRecovery:
         self._store = store
         self._runs = runs
         self._history = history
-        self._accounting = accounting
+        self._cost = cost
         self._key = key
         self._added = added
         self._retry_window = options.timeout + _RETRY_WINDOW
         self._ttl = max(self._retry_window, options.memory_ttl)
 
     async def note(
-        self, run: str | None = None, pause: str | None = None, seed: int | None = None
+        self, started: str | None = None, *, run: str | None = None, pause: str | None = None
     ) -> None:
-        note = RunNote(at=datetime.now(UTC), added=self._added, seed=seed, run=run, pause=pause)
+        note = RunNote(
+            at=datetime.now(UTC), added=self._added, started=started, run=run, pause=pause
+        )
         await self._store.remember(
             digest(self._key, "launch"), msgspec.json.encode(note), self._ttl
         )
@@ -216,9 +207,11 @@ class RetryRecovery:
             if writes_sent(record.result) or awaits_approval(record.result):
                 self._history.note_writes(record.result)
                 self._history.state.waiting += [record.id] if awaits_approval(record.result) else []
-                self._accounting.runs.append(record.id)
-        if self._accounting.runs:
+                self._cost.runs.append(record.id)
+        if self._cost.runs:
             raise ChatError(424, "This is a retry, and the first attempt had effects")
+        if not all(note.started or note.run for note in notes):  # Version 0.1.0 noted no id.
+            raise ChatError(424, "This is a retry, and the first attempt may have had effects")
 
     async def recover(
         self, unanswered: list[str], followed: Collection[str], *, identified: bool
@@ -232,7 +225,7 @@ class RetryRecovery:
         elif records:
             self._history.add_tool_names(records)
             text = "A turn with no answer had effects. With no session, only its tools are named."
-            self._accounting.warn("memory_ambiguous", text)
+            self._cost.warn("memory_ambiguous", text)
 
     async def catch_up(self, resumed: str) -> None:
         """Add what an earlier attempt with these tool results did. Raises NeedsClientTools."""
@@ -252,7 +245,7 @@ class RetryRecovery:
 
     async def first_pause(self, ours: NeedsClientTools) -> NeedsClientTools:
         """If the client retried while we were working, return the first attempt's tool calls."""
-        started = self._accounting.runs[1:]
+        started = self._cost.runs[1:]
         # If this attempt wrote, switching to the other would hide that write from the model.
         if ours.run not in started or self._history.state.writes.keys() & started:
             return ours

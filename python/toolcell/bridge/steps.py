@@ -1,5 +1,6 @@
 """What a chat request reports: its steps, its cost, and its failure."""
 
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -84,6 +85,7 @@ class Answer(Struct, frozen=True):
 
 
 Step = ModelText | ScriptStarted | RunResult | Answer
+Emit = Callable[[Step], None]
 
 _ERROR_TYPES = {
     401: "authentication_error",

@@ -1,15 +1,13 @@
 """The text that a streaming caller has seen, over all of the model's turns."""
 
-from collections.abc import Callable
-
 from toolcell.bridge.fenced import FenceFilter
-from toolcell.bridge.steps import ModelText, Step
+from toolcell.bridge.steps import Emit, ModelText
 
 
 class StreamedText:
     """Joins the text of all turns: it is sent before we know whether its turn is the last."""
 
-    def __init__(self, emit: Callable[[Step], None]) -> None:
+    def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._content: list[str] = []
         self.new_turn(fenced=False, hidden=False)

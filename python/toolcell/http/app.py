@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from toolcell import bridge, console, mcp_server
-from toolcell.http import observability, openapi, probes, runs, tools, whoami
+from toolcell.http import observability, openapi, probes, runs, tools
 from toolcell.http.guard import Guard
 from toolcell.http.options import ServeOptions
 from toolcell.service import Toolcell
@@ -21,7 +21,6 @@ def create_app(cell: Toolcell, options: ServeOptions) -> web.Application:
     app[BODY_TIMEOUT] = options.read_timeout
     runs.mount(app, cell)
     tools.mount(app, cell)
-    whoami.mount(app, cell)
     probes.mount(app, cell, guard)
     observability.mount(app, cell)
     mcp_server.mount(app, cell)

@@ -10,9 +10,8 @@ from aiohttp import web
 from toolcell.contract import MAX_SCRIPT, Label, Mode, Request, Result
 from toolcell.http.options import ServeOptions
 from toolcell.http.probes import Health, Readiness
-from toolcell.http.runs import Decisions
-from toolcell.http.tools import Tools, ToolsQuery
-from toolcell.http.whoami import Identity
+from toolcell.http.runs import Decisions, RecordQuery
+from toolcell.http.tools import Identity, Tools, ToolsQuery
 from toolcell.limits import Limits
 from toolcell.record import Filter, Listing, Record
 from toolcell.store.reading import MAX_PAGE
@@ -39,7 +38,7 @@ _OPERATIONS = {
     ),
     "GET /whoami": _Operation("whoami", "The caller's grant and policies.", Identity),
     "GET /executions": _Operation("list", "List records, newest first.", Listing, query=Filter),
-    "GET /executions/{id}": _Operation("get", "Read a run's record.", Record),
+    "GET /executions/{id}": _Operation("get", "Read a run's record.", Record, query=RecordQuery),
     "POST /executions/{id}/resume": _Operation(
         "resume", "Decide waiting calls, and continue the run.", Result, body=Decisions
     ),
@@ -120,8 +119,11 @@ def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: 
         rules = refs[Request] | _REQUEST_RULES
         described["requestBody"]["content"] = {"application/json": {"schema": rules}}
         described["parameters"] += [
-            {"name": "Idempotency-Key", "in": "header", "schema": refs[Label]}
+            {"name": "Idempotency-Key", "in": "header", "schema": refs[Label]},
+            {"name": "Prefer", "in": "header", "schema": refs[str], "example": "respond-async"},
         ]
+        accepted = "With `Prefer: respond-async`: the run goes on, and `Location` has its record."
+        described["responses"]["202"] = {"description": accepted, "content": answer}
     if operation.name in ("execute", "chat"):
         mode = {"type": "string", "enum": list(get_args(Mode))}
         for key, schema in (("policy", refs[Label]), ("session", refs[Label]), ("mode", mode)):

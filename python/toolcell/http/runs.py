@@ -1,19 +1,21 @@
 """The routes that start, read and control runs. The service checks scopes and tenancy."""
 
+import asyncio
+import contextlib
 import json
+import re
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from msgspec.structs import replace
 
 from toolcell.caller import narrowest
-from toolcell.contract import Decision, Refused, Request, Result
-from toolcell.http.queries import read_query
+from toolcell.contract import MAX_WAIT, Decision, Refused, Request, Result
 from toolcell.record import Filter
-from toolcell.service import Toolcell
+from toolcell.service import Run, Toolcell
 from toolcell.store.reading import MAX_PAGE
 from toolcell.web import (
     checked_run_id,
@@ -24,6 +26,7 @@ from toolcell.web import (
     parse_json,
     read_body,
     read_json,
+    read_query,
     selection,
 )
 
@@ -32,6 +35,12 @@ class Decisions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """An approver's answers. A pending call without one keeps waiting."""
 
     decisions: Annotated[list[Decision], msgspec.Meta(min_length=1, max_length=10_000)]
+
+
+class RecordQuery(msgspec.Struct, frozen=True):
+    """`wait` is how many seconds to wait for a running run to end or pause."""
+
+    wait: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT)] = 0
 
 
 class _NoFields(msgspec.Struct, forbid_unknown_fields=True):
@@ -56,6 +65,30 @@ async def _read_request(request: web.Request) -> Request:
     return asked if mode is None else replace(asked, mode=narrowest(asked.mode, mode))
 
 
+def _async_wait(request: web.Request) -> int | None:
+    """With `Prefer: respond-async` (RFC 7240), the seconds to wait before answering 202."""
+    header = ",".join(request.headers.getall("Prefer", ())).lower()
+    preferences = [part.partition(";")[0].strip() for part in header.split(",")]
+    if "respond-async" not in preferences:
+        return None
+    waits = (re.fullmatch(r'wait\s*=\s*"?([0-9]{1,9})"?', part) for part in preferences)
+    return next((min(int(wait[1]), MAX_WAIT) for wait in waits if wait), 0)
+
+
+async def _respond_async(run: Run, wait: int) -> web.Response:
+    result = await run.stored()
+    if wait:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(run.ended.wait(), wait)
+        result = await run.stored()
+    if result.status != "running":
+        return json_response(result)
+    response = json_response(result, status=202)
+    response.headers[hdrs.LOCATION] = f"/executions/{result.id}"
+    response.headers["Preference-Applied"] = "respond-async"
+    return response
+
+
 def _run_id(request: web.Request) -> str:
     return checked_run_id(request.match_info["id"])
 
@@ -64,12 +97,6 @@ def _refuse_mode(request: web.Request) -> None:
     if mode_of(request) not in (None, "write"):
         problem = "applies only to a new run, and this route always takes effect"
         raise Refused(400, f"{problem}; leave it out to go ahead", field="mode")
-
-
-def _private(value: object) -> web.Response:
-    response = json_response(value)
-    response.headers["Cache-Control"] = "no-store"
-    return response
 
 
 def _action(act: Callable[..., Awaitable[Result]]) -> Handler:
@@ -87,7 +114,10 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         grant = grant_of(request, "execute")
         asked = await _read_request(request)
         key = label(request, "Idempotency-Key")
-        return json_response(await cell.execute(asked, grant=grant, idempotency_key=key))
+        if (wait := _async_wait(request)) is None:
+            return json_response(await cell.execute(asked, grant=grant, idempotency_key=key))
+        run = cell.submit(asked, grant=grant, idempotency_key=key, store_first=True)
+        return await _respond_async(run, wait)
 
     async def listing(request: web.Request) -> web.Response:
         grant, wanted = grant_of(request), read_query(request, Filter)
@@ -99,10 +129,12 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         for field, moment in (("since", wanted.since), ("until", wanted.until)):
             if moment is not None and moment.tzinfo is None:
                 raise Refused(400, "needs a time zone, as in 2026-01-31T09:00:00Z", field=field)
-        return _private(await cell.list(wanted, grant=grant))
+        return json_response(await cell.list(wanted, grant=grant), no_store=True)
 
     async def record(request: web.Request) -> web.Response:
-        return _private(await cell.get(_run_id(request), grant=grant_of(request)))
+        wait = read_query(request, RecordQuery).wait if "wait" in request.query else 0
+        found = await cell.get(_run_id(request), grant=grant_of(request), wait=wait)
+        return json_response(found, no_store=True)
 
     async def resume(request: web.Request) -> web.Response:
         grant = grant_of(request, "approve")

@@ -1,4 +1,4 @@
-"""`GET /tools`: what the caller's scripts may call."""
+"""`GET /whoami` and `GET /tools`: the caller's grant, and the policies and tools it may use."""
 
 from typing import Annotated, Literal
 
@@ -6,10 +6,9 @@ import msgspec
 from aiohttp import hdrs, web
 
 from toolcell.catalog import Entry
-from toolcell.contract import Label, Refused
-from toolcell.http.queries import read_query
+from toolcell.contract import EngineName, Grant, Label, Mode, Refused, Scope
 from toolcell.service import Toolcell
-from toolcell.web import grant_of, json_response, label
+from toolcell.web import grant_of, json_response, label, read_query
 
 
 class ToolsQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -28,11 +27,41 @@ class Tools(msgspec.Struct, frozen=True):
     tools: list[Entry]
 
 
+class UsablePolicy(msgspec.Struct, frozen=True):
+    """A policy that the caller may name. `approval_ttl` is in seconds."""
+
+    name: str
+    engine: EngineName
+    approval_ttl: float
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """Who is asking, and what they may do."""
+
+    subject: str | None
+    tenant: str | None
+    scopes: list[Scope]
+    mode: Mode
+    policies: list[UsablePolicy]
+
+
+def _any_scope(request: web.Request) -> Grant:
+    if not (grant := grant_of(request)).scopes:
+        raise Refused(403, "this needs a grant with at least one scope")
+    return grant
+
+
 def mount(app: web.Application, cell: Toolcell) -> None:
+    async def whoami(request: web.Request) -> web.Response:
+        grant = _any_scope(request)
+        names = sorted(cell.policies) if grant.policy is None else [grant.policy]
+        policies = [cell.policy_for(name, grant) for name in names]
+        usable = [UsablePolicy(one.name, one.engine, one.approval_ttl) for one in policies]
+        identity = Identity(grant.subject, grant.tenant, sorted(grant.scopes), grant.mode, usable)
+        return json_response(identity, no_store=True)
+
     async def tools(request: web.Request) -> web.Response:
-        grant, asked = grant_of(request), read_query(request, ToolsQuery)
-        if not grant.scopes:
-            raise Refused(403, "this needs a grant with any one scope")
+        grant, asked = _any_scope(request), read_query(request, ToolsQuery)
         policy = cell.policy_for(label(request, "Toolcell-Policy", "policy"), grant).name
         catalog = await cell.catalog(policy, grant=grant)
         wants_json = request.headers.get(hdrs.ACCEPT, "").startswith("application/json")
@@ -55,4 +84,5 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         response.headers[hdrs.CACHE_CONTROL] = "no-store"
         return response
 
+    app.router.add_get("/whoami", whoami)
     app.router.add_get("/tools", tools)

@@ -14,9 +14,9 @@ from mcp.shared.transport_context import TransportContext
 
 from toolcell.contract import Grant, Refused
 from toolcell.mcp_server.client import fingerprint
-from toolcell.mcp_server.events import EventStream
 from toolcell.mcp_server.messages import Message
 from toolcell.store import Store, StoreError
+from toolcell.web import EventStream
 
 MAX_ANSWER = 4096
 _POLL_EVERY = 0.5

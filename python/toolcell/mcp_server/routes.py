@@ -2,9 +2,9 @@
 
 from aiohttp import web
 
-from toolcell.mcp_server.events import OpenStreams
 from toolcell.mcp_server.sse import LegacySse
 from toolcell.mcp_server.streamable import Streamable
+from toolcell.mcp_server.streams import OpenStreams
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.service import Toolcell
 

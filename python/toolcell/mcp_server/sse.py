@@ -18,12 +18,11 @@ from pydantic import ValidationError
 from toolcell.caller import narrowest
 from toolcell.contract import Grant, Refused
 from toolcell.grants import seconds_left
-from toolcell.mcp_server.changes import LIST_CHANGED
 from toolcell.mcp_server.client import McpClient, caller_of, fingerprint
-from toolcell.mcp_server.events import EventStream, OpenStreams
 from toolcell.mcp_server.messages import Message, read_message, rejection
+from toolcell.mcp_server.streams import LIST_CHANGED, PING_EVERY, OpenStreams
 from toolcell.mcp_server.tool import ExecutePython
-from toolcell.web import grant_of, mode_of
+from toolcell.web import EventStream, grant_of, mode_of
 
 MAX_UNANSWERED = 256
 
@@ -130,13 +129,13 @@ class LegacySse:
     async def get(self, request: web.Request) -> web.StreamResponse:
         caller = caller_of(self._tool.cell, request)
         session_id = secrets.token_hex(16)
-        with self._streams.slot(caller.grant.tenant), EventStream(request) as stream:
+        with self._streams.slot(caller.grant.tenant), EventStream(request, PING_EVERY) as stream:
             async with self._tool.changes.watch(caller) as changes:
                 session = self._sessions[session_id] = _SseSession(caller, stream)
                 try:
                     # Relative, so that it also holds behind a proxy that adds a path prefix.
-                    address = f"messages?session_id={session_id}".encode()
-                    response = await stream.event(b"endpoint", address)
+                    address = f"messages?session_id={session_id}"
+                    response = await stream.write(f"event: endpoint\ndata: {address}\n\n".encode())
                     await session.serve(self._tool, changes)
                 finally:
                     self._sessions.pop(session_id).close()

@@ -7,8 +7,8 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
 
 from toolcell.contract import OWNER, Grant
-from toolcell.mcp_server.changes import LIST_CHANGED
 from toolcell.mcp_server.client import McpClient
+from toolcell.mcp_server.streams import LIST_CHANGED
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.service import Toolcell
 from toolcell.web import checked_label

@@ -18,14 +18,13 @@ from mcp.shared import inbound
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
 from toolcell.contract import Refused
-from toolcell.mcp_server.changes import LIST_CHANGED
 from toolcell.mcp_server.channel import AnswerRelay, RequestChannel
 from toolcell.mcp_server.client import McpClient, caller_of, fingerprint
-from toolcell.mcp_server.events import EventStream, OpenStreams
 from toolcell.mcp_server.messages import Message, failure, read_message, rejection
 from toolcell.mcp_server.questions import can_ask
+from toolcell.mcp_server.streams import LIST_CHANGED, PING_EVERY, OpenStreams
 from toolcell.mcp_server.tool import ExecutePython
-from toolcell.web import json_response, label
+from toolcell.web import EventStream, json_response, label
 
 _SESSION = "Mcp-Session-Id"
 _VERSION = "Mcp-Protocol-Version"
@@ -55,7 +54,7 @@ class Streamable:
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         if "text/event-stream" not in request.headers.get(hdrs.ACCEPT, ""):
             raise Refused(406, "must be text/event-stream: this is an MCP endpoint", field="Accept")
-        with self._streams.slot(caller.grant.tenant), EventStream(request) as stream:
+        with self._streams.slot(caller.grant.tenant), EventStream(request, PING_EVERY) as stream:
             async with self._tool.changes.watch(caller) as changes:
                 response = await stream.ping()
                 async for _ in changes:
@@ -97,7 +96,7 @@ class Streamable:
                 if not streaming:
                     raise Refused(406, "must include text/event-stream", field="Accept")
                 held.enter_context(self._streams.slot(caller.grant.tenant))
-            stream = held.enter_context(EventStream(request, pings=streaming))
+            stream = held.enter_context(EventStream(request, PING_EVERY if streaming else None))
             channel = RequestChannel(message.id, stream, caller.grant, None, None)
             reply = await self._dispatch(caller, connection, channel, message)
             if stream.response is not None:
@@ -126,7 +125,7 @@ class Streamable:
         )
         key = fingerprint(caller.grant, session, message.id)
         reply = None
-        with EventStream(request, pings=streaming) as stream:
+        with EventStream(request, PING_EVERY if streaming else None) as stream:
             relay = self._relay if forms else None
             channel = RequestChannel(message.id, stream, caller.grant, session, relay)
             with anyio.CancelScope() as scope:

@@ -14,9 +14,9 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from toolcell.contract import Refused, Result
-from toolcell.mcp_server.changes import ToolChanges
 from toolcell.mcp_server.client import Context, McpClient
 from toolcell.mcp_server.questions import can_ask, decisions, questions
+from toolcell.mcp_server.streams import ToolChanges
 from toolcell.service import Toolcell, render
 from toolcell.web import checked_label, checked_run_id, validation_refusal
 

@@ -107,7 +107,7 @@ class Runner:
             if not run.ended.is_set():
                 await self._run_and_store(run)
         except Exception as error:
-            if not isinstance(error, Refused):
+            if not isinstance(error, Refused | StoreError):
                 _log.exception("run_failed")
             run.finish(error)
         finally:

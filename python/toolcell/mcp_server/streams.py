@@ -1,8 +1,9 @@
-"""Tell long-lived connections when the tool's description changes, and when to end."""
+"""Long-lived connections: how many may be open, what they are notified of, and when they end."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from toolcell.contract import Refused
@@ -10,7 +11,33 @@ from toolcell.grants import seconds_left
 from toolcell.mcp_server.client import McpClient
 from toolcell.service import Toolcell
 
+PING_EVERY = 15.0
+MAX_STREAMS = 4096
+MAX_STREAMS_PER_TENANT = 1024
+
 LIST_CHANGED: dict[str, Any] = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
+
+
+class OpenStreams:
+    """Limits the streams that wait for notifications. The service limits those that run scripts."""
+
+    def __init__(self) -> None:
+        self._by_tenant: Counter[str | None] = Counter()
+
+    @contextlib.contextmanager
+    def slot(self, tenant: str | None) -> Iterator[None]:
+        """Raises Refused if too many streams are open."""
+        if self._by_tenant[tenant] >= MAX_STREAMS_PER_TENANT:
+            raise Refused(429, "this tenant has too many MCP streams open", retry_after=5)
+        if self._by_tenant.total() >= MAX_STREAMS:
+            raise Refused(503, "too many MCP streams are open", retry_after=5)
+        self._by_tenant[tenant] += 1
+        try:
+            yield
+        finally:
+            self._by_tenant[tenant] -= 1
+            if not self._by_tenant[tenant]:
+                del self._by_tenant[tenant]
 
 
 class ToolChanges:
