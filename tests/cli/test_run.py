@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.cli.processes import TOOLCELL
-from toolcell.cli.commands import _MODULES
+from toolcell.cli import toolcell
 
 
 def test_a_windows_script_runs_with_inputs_and_a_clock(cli, tmp_path):
@@ -68,10 +68,8 @@ def test_a_mistake_is_one_line(cli, tmp_path, args, says):
     assert says in line
 
 
-@pytest.mark.parametrize("name", _MODULES)
+@pytest.mark.parametrize("name", toolcell.commands)
 def test_each_option_has_help(cli, name):
-    from toolcell.cli import toolcell
-
     assert cli(name, "--help").exit_code == 0
     options = [p for p in toolcell.commands[name].params if p.param_type_name == "option"]
     assert [option.name for option in options if not option.help] == []

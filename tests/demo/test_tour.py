@@ -1,7 +1,7 @@
 import pytest
 
 from toolcell.demo import scripts
-from toolcell.demo.tour import Surprise, tour
+from toolcell.demo.tour import DemoError, tour
 
 
 async def test_the_tour(capsys):
@@ -14,5 +14,5 @@ async def test_the_tour(capsys):
 @pytest.mark.slow
 async def test_the_tour_notices_a_write_that_is_not_refused(monkeypatch):
     monkeypatch.setattr(scripts, "POLICY", scripts.POLICY.replace("500", "5000"))
-    with pytest.raises(Surprise, match="expected a refusal"):
+    with pytest.raises(DemoError, match="expected a refusal"):
         await tour()

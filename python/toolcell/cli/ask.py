@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolcell.cli import options
-from toolcell.cli.failures import FAILED, PAUSED, Failure, checking
-from toolcell.cli.files import read_text
-from toolcell.cli.model import bridge_options, model_options
+from toolcell.cli.failures import FAILED, PAUSED, CommandError, checking_settings
+from toolcell.cli.options import bridge_options, model_options, read_text
 from toolcell.cli.results import (
     describe_error,
     describe_usage,
@@ -17,7 +16,7 @@ from toolcell.cli.results import (
     output_of,
     print_next_steps,
 )
-from toolcell.cli.terminal import indented, plain, print_json, table, tell, warn
+from toolcell.cli.terminal import escape_controls, indented, print_json, print_note, table, warn
 from toolcell.contract import MAX_INPUTS, OWNER, Grant, Result
 
 if TYPE_CHECKING:
@@ -29,28 +28,28 @@ class _StepPrinter:
 
     def __init__(self) -> None:
         self.results: dict[str, Result] = {}
-        self._in_line = False
+        self._mid_line = False
 
     def end_line(self) -> None:
-        if self._in_line:
+        if self._mid_line:
             click.echo()
-        self._in_line = False
+        self._mid_line = False
 
     def show(self, step: "Step") -> None:
         from toolcell.bridge import ModelText, RunResult, ScriptStarted
 
         if isinstance(step, ModelText):
             if step.text and step.field in ("content", "refusal"):
-                click.echo(plain(step.text), nl=False)
-                self._in_line = not step.text.endswith("\n")
+                click.echo(escape_controls(step.text), nl=False)
+                self._mid_line = not step.text.endswith("\n")
             return
         self.end_line()
         if isinstance(step, ScriptStarted):
-            tell("Script", colour="cyan")
+            print_note("Script", colour="cyan")
             click.echo(indented(step.code), err=True)
         elif isinstance(step, RunResult):
             result = self.results[step.result.id] = step.result
-            tell(f"Run {result.status}: {describe_usage(result.usage)}", colour="cyan")
+            print_note(f"Run {result.status}: {describe_usage(result.usage)}", colour="cyan")
             error = describe_error(result.error) if result.error else ""
             click.echo(indented(output_of(result) + error) + "\n", err=True)
 
@@ -79,7 +78,7 @@ def _cost_table(cost: "Accounting") -> str:
 async def _only_model(bridge: "Bridge") -> str:
     names = [str(model["id"]) for model in await bridge.models()]
     if len(names) != 1:
-        raise Failure(f"pass --model; the server has {', '.join(names[:10]) or 'none listed'}")
+        raise CommandError(f"pass --model; the server has {', '.join(names[:10]) or 'none listed'}")
     return names[0]
 
 
@@ -105,7 +104,7 @@ def ask(question: str, policy: Path | None, json_output: bool, **given: Any) -> 
     toolcell ask "Which orders are overdue?" -p finance.toml \\
         --model-url http://127.0.0.1:8000/v1
     """
-    with checking():
+    with checking_settings():
         if (settings := bridge_options(given)) is None:
             raise click.UsageError("Give --model-url, or set TOOLCELL_MODEL_URL.")
     texts = {"system": given["system"], "user": question}
@@ -124,14 +123,12 @@ def ask(question: str, policy: Path | None, json_output: bool, **given: Any) -> 
     from toolcell.cli import local
 
     chosen, printer = local.one_policy(policy), _StepPrinter()
-    local.log_little()
 
     async def converse() -> "Answer":
         async with (
-            local.started({chosen.name: chosen}, local.briefly(given["store"])) as cell,
+            local.command_service(chosen, given["store"]) as cell,
             Bridge(cell, settings) as bridge,
         ):
-            local.warn_of_servers(cell)
             chat["model"] = given["model"] or await _only_model(bridge)
             grant = Grant(scopes=OWNER.scopes, mode=given["mode"])
             steps = bridge.converse(chat, grant=grant, session=given["session"])
@@ -143,10 +140,10 @@ def ask(question: str, policy: Path | None, json_output: bool, **given: Any) -> 
             return step
 
     try:
-        answer = local.complete(converse())
+        answer = local.run_quietly(converse())
     except ChatError as error:
         printer.end_line()
-        raise Failure(error) from None
+        raise CommandError(error) from None
     cost = answer.accounting
     if json_output:
         print_json(answer)

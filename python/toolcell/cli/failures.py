@@ -1,11 +1,11 @@
-"""Exit statuses, and how an ordinary mistake becomes one line."""
+"""Exit statuses, and one-line messages for errors that the user can fix."""
 
 import contextlib
 from collections.abc import Iterator
 
 import click
 
-from toolcell.cli.terminal import one_line, tell
+from toolcell.cli.terminal import one_line, print_note
 from toolcell.contract import Refused
 
 FAILED = 1
@@ -14,7 +14,7 @@ PAUSED = 3
 INTERRUPTED = 130
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     """The command could not do what was asked."""
 
     exit_code = NOT_DONE
@@ -23,7 +23,7 @@ class Failure(click.ClickException):
         super().__init__(one_line(str(message)))
 
 
-def _is_ordinary(error: Exception) -> bool:
+def _is_user_error(error: Exception) -> bool:
     from toolcell.engines.base import EngineUnavailable
     from toolcell.policy import PolicyError
 
@@ -36,28 +36,28 @@ def _is_ordinary(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
-    """Turn what a user can put right into a Failure. A fault of ours keeps its traceback."""
+def reporting_user_errors() -> Iterator[None]:
+    """Turn errors that the user can fix into a CommandError. A bug keeps its traceback."""
     try:
         yield
     except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
         raise
     except KeyboardInterrupt:
-        tell("Interrupted.")
+        print_note("Interrupted.")
         raise click.exceptions.Exit(INTERRUPTED) from None
     except OSError as error:
         place = f"{error.filename}: " if error.filename else ""
-        raise Failure(f"{place}{error.strerror or error}") from None
+        raise CommandError(f"{place}{error.strerror or error}") from None
     except Exception as error:
-        if _is_ordinary(error):
-            raise Failure(error) from None
+        if _is_user_error(error):
+            raise CommandError(error) from None
         raise
 
 
 @contextlib.contextmanager
-def checking() -> Iterator[None]:
-    """Around code whose ValueError is about the user's settings."""
+def checking_settings() -> Iterator[None]:
+    """Treat a ValueError in the block as a mistake in the user's settings."""
     try:
         yield
     except ValueError as error:
-        raise Failure(error) from None
+        raise CommandError(error) from None

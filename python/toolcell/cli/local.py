@@ -1,26 +1,33 @@
-"""Runs the service inside this process, for the length of one command."""
+"""Run the service, or a part of it, inside this process for the length of one command."""
 
 import asyncio
 import contextlib
+import getpass
 import os
 import signal
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from msgspec.structs import replace
 
 from toolcell import logs
-from toolcell.cli.failures import Failure
+from toolcell.cli.failures import CommandError
+from toolcell.cli.options import Action
 from toolcell.cli.terminal import warn
+from toolcell.contract import OWNER, Decision, Refused, Result, ToolSpec
 from toolcell.policy import Policy, load_policies, parse_policy
+from toolcell.record import Filter, Listing, Record
+from toolcell.upstream import Upstreams
 
+# The service imports SQLAlchemy, which is slow and which `list_tools` does not need.
 if TYPE_CHECKING:
     from toolcell.service import Settings, Toolcell
 
 T = TypeVar("T")
 
-_LEVELS = ("debug", "info", "warning", "error")
+_LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 def policies_at(path: Path | None, *, secrets: bool = True) -> dict[str, Policy]:
@@ -33,17 +40,11 @@ def policies_at(path: Path | None, *, secrets: bool = True) -> dict[str, Policy]
 def one_policy(path: Path | None) -> Policy:
     first, *others = policies_at(path).values()
     if others:
-        raise Failure(f"{path}: holds several policies; name one file")
+        raise CommandError(f"{path}: holds several policies; name one file")
     return first
 
 
-def log_little() -> None:
-    """A command says for itself what went wrong, so the log is for when that is not enough."""
-    level = os.environ.get("TOOLCELL_LOG_LEVEL", "").lower()
-    logs.configure_logging(level if level in _LEVELS else "error")
-
-
-def complete(work: Coroutine[Any, Any, T]) -> T:
+def run_cancellable(work: Coroutine[Any, Any, T]) -> T:
     """Run `work`. SIGTERM, like Ctrl-C, cancels it, so that its servers and its record close."""
 
     async def stoppable() -> T:
@@ -61,8 +62,15 @@ def complete(work: Coroutine[Any, Any, T]) -> T:
         runner.close()
 
 
+def run_quietly(work: Coroutine[Any, Any, T]) -> T:
+    """Run `work`, by default logging only errors, since a command prints its own warnings."""
+    level = os.environ.get("TOOLCELL_LOG_LEVEL", "").lower()
+    logs.configure_logging(level if level in _LOG_LEVELS else "error")
+    return run_cancellable(work)
+
+
 @contextlib.asynccontextmanager
-async def started(
+async def started_service(
     policies: dict[str, Policy], settings: "Settings", reload_from: Path | None = None
 ) -> AsyncIterator["Toolcell"]:
     """A service that is closed afterwards, even if it was cancelled while it started."""
@@ -76,13 +84,104 @@ async def started(
         await cell.close()
 
 
-def warn_of_servers(cell: "Toolcell") -> None:
-    for server, why in cell.servers_down().items():
-        warn(f"server {server.rpartition('.')[2]} is down: {why}")
-
-
-def briefly(store: str | None) -> "Settings":
-    """Settings for one command. It prunes nothing: a service may keep this store for longer."""
+def _command_settings(store: str | None) -> "Settings":
+    """A command deletes no old records, since a service on this store may keep them for longer."""
     from toolcell.service import Settings
 
     return Settings(store=store, shared_store=True, retention=None, engines_ready=False)
+
+
+@contextlib.asynccontextmanager
+async def command_service(policy: Policy, store: str | None) -> AsyncIterator["Toolcell"]:
+    """A started service for one command. It warns of each tool server that is down."""
+    async with started_service({policy.name: policy}, _command_settings(store)) as cell:
+        for server, why in cell.servers_down().items():
+            warn(f"server {server.rpartition('.')[2]} is down: {why}")
+        yield cell
+
+
+def list_tools(policy: Policy) -> Mapping[str, Sequence[ToolSpec]]:
+    """Each reachable server's tools, with no store or sandbox started. It warns of the others."""
+
+    async def ask() -> Mapping[str, Sequence[ToolSpec]]:
+        async with Upstreams(policy) as upstreams:
+            for server in sorted(policy.servers.keys() - upstreams.listings.keys()):
+                warn(f"server {server} is down: {upstreams.down.get(server, 'no answer')}")
+            return upstreams.listings
+
+    return run_quietly(ask())
+
+
+def _login_name() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return None
+
+
+class StoreRecordsClient:
+    """A `RecordsClient` that opens the store. It starts tool servers only to resume or apply."""
+
+    def __init__(
+        self, policy: Path | None, store: str | None, tenant: str | None, flags: Sequence[str]
+    ) -> None:
+        self.flags = flags
+        self._policy, self._store = policy, store
+        self._grant = replace(OWNER, tenant=tenant, subject=_login_name())
+
+    def _with_store(
+        self, work: Callable[["Toolcell"], Awaitable[T]], *, secrets: bool = False
+    ) -> T:
+        from toolcell.service import Toolcell
+
+        policies = policies_at(self._policy, secrets=secrets)
+
+        async def call() -> T:
+            cell = Toolcell(policies, _command_settings(self._store))
+            try:
+                await cell.store.open()
+                return await work(cell)
+            except Refused as refused:
+                if refused.status == 404:
+                    where = "see --store, --tenant and --url"
+                    raise CommandError(f"{refused} in {cell.store.name}; {where}") from None
+                raise
+            finally:
+                await cell.close()
+
+        return run_quietly(call())
+
+    def _policy_of(self, run: str) -> str:
+        name = self.get(run).request.policy
+        if name is None or name not in policies_at(self._policy, secrets=False):
+            raise CommandError(
+                f"the run needs its policy: pass --policy with the path of {name}.toml"
+            )
+        return name
+
+    def _with_servers(self, run: str, work: Callable[["Toolcell"], Awaitable[Result]]) -> Result:
+        name = self._policy_of(run)
+        policy = policies_at(self._policy)[name]
+
+        async def call() -> Result:
+            async with command_service(policy, self._store) as cell:
+                return await work(cell)
+
+        return run_quietly(call())
+
+    def find(self, wanted: Filter) -> Listing:
+        return self._with_store(lambda cell: cell.list(wanted, grant=self._grant))
+
+    def get(self, run: str) -> Record:
+        return self._with_store(lambda cell: cell.get(run, grant=self._grant))
+
+    def resume(self, run: str, decisions: Sequence[Decision]) -> Result:
+        return self._with_servers(run, lambda cell: cell.resume(run, decisions, grant=self._grant))
+
+    def act(self, run: str, action: Action) -> Result:
+        if action == "cancel":
+            return self._with_store(lambda cell: cell.cancel(run, grant=self._grant))
+        if action == "apply":
+            return self._with_servers(run, lambda cell: cell.apply(run, grant=self._grant))
+        self._policy_of(run)
+        return self._with_store(lambda cell: cell.replay(run, grant=self._grant), secrets=True)

@@ -1,32 +1,49 @@
-"""The options, and the kinds of value, that several commands share."""
+"""Options and parameter types that several commands share, and readers of the files they name."""
 
 import contextlib
 import json
+import os
 from collections.abc import Callable
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import click
 import msgspec
 
+from toolcell.cli.failures import CommandError
 from toolcell.cli.terminal import one_line
 from toolcell.contract import Label
-from toolcell.limits import parse_duration, parse_size
+from toolcell.limits import parse_duration, parse_size, show_size
+
+if TYPE_CHECKING:
+    from toolcell.bridge import BridgeOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
+Action = Literal["apply", "cancel", "replay"]
+
+_BRIDGE_FIELDS = {
+    "max_turns": "max_turns",
+    "model_timeout": "timeout",
+    "model_retries": "retries",
+    "fenced_code": "fenced_code",
+    "memory_ttl": "memory_ttl",
+    "stream_keepalive": "keepalive",
+    "max_chat_request": "max_request",
+    "max_model_reply": "max_reply",
+}
 
 
-def _kind(name: str, parse: Callable[[str], Any]) -> Any:
-    class Kind(click.ParamType):  # type: ignore[type-arg]
+def _param_type(name: str, parse: Callable[[str], Any]) -> Any:
+    class ParsedType(click.ParamType):  # type: ignore[type-arg]
         def convert(self, value: Any, param: Any, ctx: Any) -> Any:
             try:
                 return parse(value) if isinstance(value, str) else value
             except ValueError as error:
                 self.fail(one_line(str(error)), param, ctx)
 
-    Kind.name = name
-    return Kind()
+    ParsedType.name = name
+    return ParsedType()
 
 
 def _text(value: str) -> str:
@@ -62,7 +79,7 @@ def _json_pair(value: str) -> tuple[str, Any]:
     return name, text
 
 
-def _moment(value: str) -> datetime:
+def _timestamp(value: str) -> datetime:
     with contextlib.suppress(ValueError):
         if (moment := datetime.fromisoformat(value)).tzinfo is not None:
             return moment
@@ -71,27 +88,29 @@ def _moment(value: str) -> datetime:
     )
 
 
-TEXT = _kind("text", _text)
-LABEL = _kind("name", _label)
-PAIR = _kind("name=value", _pair)
-JSON_PAIR = _kind("name=value", _json_pair)
-MOMENT = _kind("time", _moment)
-DURATION = _kind("duration", parse_duration)
-RETENTION = _kind("duration", lambda text: None if text == "forever" else parse_duration(text))
-SIZE = _kind("size", parse_size)
+TEXT = _param_type("text", _text)
+LABEL = _param_type("name", _label)
+PAIR = _param_type("name=value", _pair)
+JSON_PAIR = _param_type("name=value", _json_pair)
+TIMESTAMP = _param_type("time", _timestamp)
+DURATION = _param_type("duration", parse_duration)
+RETENTION = _param_type(
+    "duration", lambda text: None if text == "forever" else parse_duration(text)
+)
+SIZE = _param_type("size", parse_size)
 POSITIVE = click.IntRange(min=1)
 PATH = click.Path(path_type=Path, readable=False)
 MODE = click.Choice(["write", "read", "dry_run"])
 
 
 def setting(flag: str, *names: str, **details: Any) -> Callable[[F], F]:
-    """An option that is also a variable: `--max-runs` is TOOLCELL_MAX_RUNS."""
+    """An option that can also be set in the environment: `--max-runs` is TOOLCELL_MAX_RUNS."""
     variable = "TOOLCELL_" + flag.removeprefix("--").replace("-", "_").upper()
     details = {"envvar": variable, "show_envvar": True, "show_default": True, **details}
     return click.option(flag, *names, **details)
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def combined(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     """Several options as one decorator, in the order of --help."""
 
     def decorate(command: F) -> F:
@@ -102,7 +121,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def typed(name: str) -> bool:
+def on_command_line(name: str) -> bool:
     """Whether a parameter was on the command line, and not from a variable or a default."""
     source = click.get_current_context().get_parameter_source(name)
     return source is click.core.ParameterSource.COMMANDLINE
@@ -122,8 +141,69 @@ json_option = click.option("--json", "json_output", is_flag=True, help="Print JS
 session_option = click.option(
     "--session", type=LABEL, help="The conversation's id, for the policy's bindings and flows."
 )
-caller_options = together(
+caller_options = combined(
     click.option("--tenant", type=LABEL, help="Act for this tenant."),
     click.option("--subject", type=LABEL, help="Act as this user."),
     click.option("--claim", "claims", type=JSON_PAIR, multiple=True, help="A claim to bind."),
 )
+model_options = combined(
+    setting(
+        "--model-url",
+        metavar="URL",
+        help="An OpenAI-compatible server, as in http://127.0.0.1:8000/v1. "
+        "Its key is read from TOOLCELL_MODEL_KEY.",
+    ),
+    setting("--max-turns", type=POSITIVE, default=12, help="Model calls for one answer."),
+    setting("--model-timeout", type=DURATION, default="540s", help="Time for one answer."),
+    setting(
+        "--model-retries",
+        type=click.IntRange(min=0),
+        default=2,
+        help="Retries of a model call that failed.",
+    ),
+    setting(
+        "--fenced-code", is_flag=True, help="Run fenced code, for a model with no tool parser."
+    ),
+)
+
+
+def bridge_options(given: dict[str, Any]) -> "BridgeOptions | None":
+    """The bridge's settings among a command's parameters. Raises ValueError."""
+    if given["model_url"] is None:
+        return None
+    from toolcell.bridge import BridgeOptions
+
+    return BridgeOptions(
+        model_url=given["model_url"],
+        model_key=os.environ.get("TOOLCELL_MODEL_KEY") or None,
+        **{field: given[name] for name, field in _BRIDGE_FIELDS.items() if name in given},
+    )
+
+
+def _file_name(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def read_text(path: str, max_bytes: int) -> str:
+    """The text of a UTF-8 file, or of standard input for `-`. Raises CommandError, OSError."""
+    with click.open_file(path, "rb") as file:
+        data: bytes = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise CommandError(f"{_file_name(path)}: is larger than {show_size(max_bytes)}")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise CommandError(
+            f"{_file_name(path)}: line {line} is not UTF-8; save it as UTF-8"
+        ) from None
+
+
+def read_object(path: str, max_bytes: int) -> dict[str, Any]:
+    """A file that holds a JSON object. Raises CommandError, OSError."""
+    try:
+        return msgspec.json.decode(read_text(path, max_bytes), type=dict[str, Any])
+    except msgspec.DecodeError as error:
+        raise CommandError(f"{_file_name(path)}: must hold a JSON object: {error}") from None
+    except RecursionError:
+        raise CommandError(f"{_file_name(path)}: is nested too deeply") from None

@@ -1,50 +1,158 @@
-"""`toolcell check`, `lock` and `tools`."""
+"""The commands that set up access: `init`, `check`, `lock`, `tools` and `token`."""
 
+import os
+import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from toolcell.cli import options
-from toolcell.cli.failures import FAILED, Failure
-from toolcell.cli.files import save
-from toolcell.cli.terminal import count, one_line, plain, print_json
+from toolcell.cli.failures import FAILED, CommandError, checking_settings
+from toolcell.cli.options import DURATION, JSON_PAIR, LABEL, MODE
+from toolcell.cli.terminal import escape_controls, one_line, plural, print_json, print_note, warn
 
 if TYPE_CHECKING:
-    from toolcell.contract import Skill
-    from toolcell.policy import Policy
+    from toolcell.policy.outline import Outline
 
-_files = options.together(
+_path_arguments = options.combined(
     click.argument("paths", nargs=-1, type=options.PATH, metavar="FILE_OR_DIR..."),
     options.policy_option("The same as a FILE_OR_DIR."),
 )
 
 
-def _named(paths: tuple[Path, ...], policy: Path | None) -> list[Path]:
-    extra = [policy] if policy and (options.typed("policy") or not paths) else []
+def _given_paths(paths: tuple[Path, ...], policy: Path | None) -> list[Path]:
+    extra = [policy] if policy and (options.on_command_line("policy") or not paths) else []
     if not paths and not extra:
         raise click.UsageError("Name a policy file, or a folder of them.")
     return [*paths, *extra]
 
 
-def _skills(policy: "Policy") -> "tuple[Skill, ...]":
-    from toolcell.policy import PolicyError
-    from toolcell.script import SkillError, load_skills
+def _files_in(paths: tuple[Path, ...], policy: Path | None) -> list[Path]:
+    from toolcell.policy import policy_files
 
+    return [file for path in _given_paths(paths, policy) for file in policy_files(path)]
+
+
+def _save(path: Path, text: str) -> None:
+    """Replace a file in one step, so that a service never loads half of it. Raises CommandError."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        return load_skills(policy.skills) if policy.skills else ()
-    except SkillError as error:
-        raise PolicyError(str(error)) from None
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise CommandError(f"{path}: cannot be written: {error.strerror}") from None
+
+
+def _outline(
+    source: str | None, command: str | None, name: str | None, headers: dict[str, str], folder: Path
+) -> "Outline":
+    from toolcell.policy.draft import Outline, read_mcp_config
+
+    is_url = source is not None and "://" in source
+    if (source is None) == (command is None):
+        raise click.UsageError("Give either a SOURCE (a URL or a JSON file) or --command.")
+    if headers and not is_url:
+        raise click.UsageError("--header goes with a URL.")
+    if source is not None and not is_url:
+        if name:
+            raise click.UsageError("--name goes with a URL or --command.")
+        return read_mcp_config(source, folder=folder)
+    outline = Outline(folder)
+    if source is not None:
+        outline.add_url(source, name=name, headers=headers)
+        return outline
+    try:
+        words = shlex.split(command or "")
+    except ValueError as error:
+        raise CommandError(f"--command: {error}") from None
+    if not words:
+        raise CommandError("--command is empty")
+    outline.add_command(words, name=name)
+    return outline
+
+
+@click.command()
+@click.argument("source", required=False)
+@click.option("--command", type=options.TEXT, help="The command line of a server on stdio.")
+@click.option("--name", type=LABEL, help="What scripts call the server.")
+@click.option("--header", "headers", type=options.PAIR, multiple=True, help="Sent to the URL.")
+@click.option(
+    "--output",
+    "-o",
+    type=options.PATH,
+    default="policy.toml",
+    show_default=True,
+    help="Where to write it; - is standard output.",
+)
+@click.option("--force", is_flag=True, help="Replace the file if it exists.")
+@click.option("--offline", is_flag=True, help="Start and contact no server; list no tools.")
+def init(
+    source: str | None,
+    command: str | None,
+    name: str | None,
+    headers: tuple[tuple[str, str], ...],
+    output: Path,
+    force: bool,
+    offline: bool,
+) -> None:
+    """Draft a policy from a server, or from a client's mcpServers file.
+
+    SOURCE is a server's URL or a JSON file. The servers are asked for their tools, which runs the
+    file's commands. Credentials become ${VARIABLES}. The exit status is 1 if the draft was written
+    but some server could not be listed.
+
+    \b
+    toolcell init http://127.0.0.1:9001/mcp --name orders
+    toolcell init .mcp.json -o support.toml
+    toolcell init --command "python -m toolcell.demo.orders" --name orders
+    """
+    printing = str(output) == "-"
+    if not printing and not force and os.path.lexists(output):
+        raise CommandError(
+            f"{output} exists; pass --force to replace it, or --output for another name"
+        )
+    if not output.parent.is_dir():
+        raise CommandError(f"there is no folder {output.parent}")
+    outline = _outline(source, command, name, dict(headers), output.parent)
+
+    from toolcell.cli.local import list_tools
+    from toolcell.policy.draft import draft
+
+    for note in outline.notes:
+        print_note(f"Note: {note}")
+    for server, variables in outline.unset().items():
+        warn(f"server {server} cannot be listed without {', '.join(variables)}")
+    listings = {} if offline else list_tools(outline.policy())
+    text = draft(outline, listings)
+    if printing:
+        click.echo(escape_controls(text).encode(), nl=False)
+    else:
+        _save(output, text)
+        tools = plural(sum(map(len, listings.values())), "tool")
+        print_note(f"Wrote {output}: {plural(len(outline.servers), 'server')}, {tools}.")
+    for variable, key in sorted(outline.variables.items()):
+        print_note(f"Set {variable}, for {key}.")
+    if not printing:
+        print_note(
+            f"Review its read and write lists, then: toolcell check {shlex.quote(str(output))}"
+        )
+    if not offline and outline.servers.keys() - listings.keys():
+        raise click.exceptions.Exit(FAILED)
 
 
 def _check_one(file: Path, strict: bool) -> bool:
     from toolcell.policy import PolicyError, load_policy
     from toolcell.policy.check import check as check_policy
+    from toolcell.runs.policies import with_skills
 
     try:
-        policy = load_policy(file, secrets=False)
-        skills = _skills(policy)
+        policy, skills = with_skills(load_policy(file, secrets=False))
     except PolicyError as error:
         click.secho(one_line(str(error)), fg="red")
         return False
@@ -54,31 +162,28 @@ def _check_one(file: Path, strict: bool) -> bool:
     for warning in report.warnings:
         click.secho(one_line(f"{file}: warning: {warning}"), fg="yellow")
     ok = report.ok and not (strict and report.warnings)
-    tests = f"{report.passed} of {count(len(policy.tests), 'test')} passed"
-    loaded = f", {count(len(skills), 'skill')}" if skills else ""
+    tests = f"{report.passed} of {plural(len(policy.tests), 'test')} passed"
+    loaded = f", {plural(len(skills), 'skill')}" if skills else ""
     click.echo(one_line(f"{file}: {'ok' if ok else 'FAILED'}, {tests}{loaded}"))
     return ok
 
 
 @click.command()
-@_files
+@_path_arguments
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 def check(paths: tuple[Path, ...], policy: Path | None, strict: bool) -> None:
     """Validate policies and their skills, and run their tests.
 
     It needs no server and no secret. The exit status is 1 if any policy fails.
     """
-    from toolcell.policy import policy_files
-
-    files = [file for path in _named(paths, policy) for file in policy_files(path)]
-    verdicts = [_check_one(file, strict) for file in files]
+    verdicts = [_check_one(file, strict) for file in _files_in(paths, policy)]
     if not all(verdicts):
         raise click.exceptions.Exit(FAILED)
 
 
 def _lock_one(file: Path, write: bool) -> bool:
     """Whether the lock file was up to date."""
-    from toolcell.cli.listings import list_tools
+    from toolcell.cli.local import list_tools
     from toolcell.policy import PolicyError, load_policy
     from toolcell.policy.lock import lock as pin
     from toolcell.policy.lock import lock_path
@@ -88,7 +193,7 @@ def _lock_one(file: Path, write: bool) -> bool:
     except PolicyError:
         if not write:
             raise
-        # Locking again is the cure for a damaged lock file.
+        # The lock file may be what is damaged, and locking again must be able to replace it.
         policy = load_policy(file, lock=False)
     locked, path = pin(policy, list_tools(policy)), lock_path(file)
     for change in ("added", "changed", "removed"):
@@ -96,14 +201,14 @@ def _lock_one(file: Path, write: bool) -> bool:
             click.echo(one_line(f"  {change:8}{tool}"))
     current = policy.pins is not None and not locked.differs
     if write and not current:
-        save(path, locked.text)
+        _save(path, locked.text)
     state = "up to date" if current else "written" if write else "out of date"
-    click.echo(one_line(f"{path}: {state}, {count(sum(map(len, locked.pins.values())), 'tool')}"))
+    click.echo(one_line(f"{path}: {state}, {plural(sum(map(len, locked.pins.values())), 'tool')}"))
     return current
 
 
 @click.command()
-@_files
+@_path_arguments
 @click.option("--check", "only_check", is_flag=True, help="Write nothing; exit 1 on a difference.")
 def lock(paths: tuple[Path, ...], policy: Path | None, only_check: bool) -> None:
     """Pin each allowed tool's definition in a lock file.
@@ -111,16 +216,13 @@ def lock(paths: tuple[Path, ...], policy: Path | None, only_check: bool) -> None
     It connects to the policy's servers. From then on, a tool that is new or has changed is
     withheld until you lock again.
     """
-    from toolcell.policy import policy_files
-
-    files = [file for path in _named(paths, policy) for file in policy_files(path)]
-    current = [_lock_one(file, write=not only_check) for file in files]
+    current = [_lock_one(file, write=not only_check) for file in _files_in(paths, policy)]
     if only_check and not all(current):
         raise click.exceptions.Exit(FAILED)
 
 
 @click.command()
-@_files
+@_path_arguments
 @click.option("--query", "-q", type=options.TEXT, help="Show the best matches for these words.")
 @click.option("--limit", type=options.POSITIVE, default=8, help="How many matches.")
 @click.option("--pyi", is_flag=True, help="Print type stubs, for an editor or a type checker.")
@@ -145,23 +247,61 @@ def tools(
     """
     if pyi and (query or json_output):
         raise click.UsageError("--pyi cannot be used with --query or --json.")
-    path, *others = _named(paths, policy)
+    path, *others = _given_paths(paths, policy)
     if others:
-        raise Failure("name one policy")
+        raise CommandError("name one policy")
 
     from toolcell.catalog import Catalog
-    from toolcell.cli.listings import list_tools
-    from toolcell.cli.local import one_policy
+    from toolcell.cli.local import list_tools, one_policy
+    from toolcell.runs.policies import with_skills
 
-    chosen = one_policy(path)
-    skills, listings = _skills(chosen), list_tools(chosen)
+    chosen, skills = with_skills(one_policy(path))
+    listings = list_tools(chosen)
     catalog = Catalog(chosen, listings, skills, read_only=read_only)
     if json_output:
         print_json(catalog.entries(query)[: limit if query else None])
     elif pyi:
-        click.echo(plain(catalog.stubs()).encode(), nl=False)
+        click.echo(escape_controls(catalog.stubs()).encode(), nl=False)
     else:
         text = catalog.search(query, limit) if query else catalog.reference(sys.maxsize)
-        click.echo(plain(text.rstrip("\n")))
+        click.echo(escape_controls(text.rstrip("\n")))
     if chosen.servers.keys() - listings.keys():
         raise click.exceptions.Exit(FAILED)
+
+
+@click.command()
+@click.option("--subject", type=LABEL, default="cli", show_default=True, help="Who holds it.")
+@click.option("--tenant", type=LABEL, help="Whose records and quotas it uses.")
+@click.option("--policy", type=LABEL, help="A policy's name. Needed where several are served.")
+@click.option("--mode", type=MODE, default="write", show_default=True, help="The most it may do.")
+@click.option(
+    "--scope",
+    multiple=True,
+    default=["execute"],
+    show_default=True,
+    help="execute, approve or audit. Repeat it, or use commas.",
+)
+@click.option("--ttl", type=DURATION, default="10m", show_default=True, help="How long it lasts.")
+@click.option("--claim", "claims", type=JSON_PAIR, multiple=True, help="A claim to bind.")
+@options.setting("--audience", default="toolcell", help="The service's audience.")
+@options.setting("--issuer", help="The issuer, if the service asks for one.")
+def token(
+    scope: tuple[str, ...], claims: tuple[tuple[str, Any], ...], issuer: str | None, **fields: Any
+) -> None:
+    """Print a short-lived grant, signed with TOOLCELL_SECRET.
+
+    \b
+    toolcell token --subject agent --tenant acme --mode read
+    toolcell token --subject lead --scope approve,audit --ttl 1h
+    """
+    if not (secret := os.environ.get("TOOLCELL_SECRET")):
+        raise CommandError("set TOOLCELL_SECRET to the service's secret")
+    from toolcell.grants import issue
+
+    scopes = " ".join(scope).replace(",", " ").split()
+    extra = dict(claims) | ({"iss": issuer} if issuer else {})
+    with checking_settings():
+        click.echo(issue(secret, scopes=scopes, claims=extra, **fields))
+
+
+COMMANDS = [init, check, lock, tools, token]

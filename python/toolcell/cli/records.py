@@ -1,77 +1,139 @@
-"""`toolcell runs`, `show` and `replay`."""
+"""The commands on recorded runs: list, show, replay, approve, deny, apply and cancel."""
 
-from collections.abc import Iterator
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import click
 
 from toolcell.cli import options
-from toolcell.cli.desk import Desk, at_desk
-from toolcell.cli.failures import FAILED
+from toolcell.cli.failures import FAILED, CommandError
 from toolcell.cli.results import (
+    describe_call,
     describe_error,
     describe_usage,
+    exit_for,
+    local_flags,
     output_of,
     print_next_steps,
     print_result,
 )
-from toolcell.cli.terminal import as_json, indented, one_line, print_json, table, tell
-from toolcell.record import Filter, Record, Summary
-
-run_argument = click.argument("run", type=options.LABEL)
+from toolcell.cli.terminal import as_json, indented, one_line, plural, print_json, print_note, table
+from toolcell.contract import Call, Decision, Pending, Result
+from toolcell.record import Filter, Listing, Record, Summary
 
 _COLUMNS = ("RUN", "STARTED", "STATUS", "POLICY", "MODE", "SUBJECT", "CALLS", "WRITES", "MS")
+_MAX_REASON = 1000
+
+_run_argument = click.argument("run", type=options.LABEL)
+_decision_options = options.combined(
+    click.option("--call", "calls", multiple=True, metavar="ID", help="Only this waiting call."),
+    click.option("--reason", type=options.TEXT, help="Why. It is recorded."),
+)
+_yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
-def _when(moment: datetime | None) -> str | None:
+class RecordsClient(Protocol):
+    """Reads and controls runs. Methods raise CommandError or Refused.
+
+    `flags` are the options with which a later command finds the same records.
+    """
+
+    flags: Sequence[str]
+
+    def find(self, wanted: Filter) -> Listing: ...
+    def get(self, run: str) -> Record: ...
+    def resume(self, run: str, decisions: Sequence[Decision]) -> Result: ...
+    def act(self, run: str, action: options.Action) -> Result: ...
+
+
+def _client(
+    url: str | None, policy: Path | None, store: str | None, tenant: str | None
+) -> RecordsClient:
+    direct = any(map(options.on_command_line, ("policy", "store", "tenant")))
+    if direct and options.on_command_line("url"):
+        raise click.UsageError("--url cannot be used with --policy, --store or --tenant.")
+    if url and not direct:
+        from toolcell.cli.remote import HttpRecordsClient
+
+        flags = ["--url", url] if options.on_command_line("url") else []
+        return HttpRecordsClient(url, os.environ.get("TOOLCELL_TOKEN"), flags)
+    from toolcell.cli.local import StoreRecordsClient
+
+    return StoreRecordsClient(policy, store, tenant, local_flags(policy, store, tenant))
+
+
+def _with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that say where the records are, and pass the command a client for them."""
+
+    @options.setting(
+        "--url", metavar="URL", help="A running service. Its grant is read from TOOLCELL_TOKEN."
+    )
+    @options.policy_option("With no service: the run's policy, needed to continue it.")
+    @options.store_option
+    @click.option("--tenant", type=options.LABEL, help="With no service: whose records.")
+    @functools.wraps(command)
+    def wrapper(
+        url: str | None, policy: Path | None, store: str | None, tenant: str | None, **rest: Any
+    ) -> None:
+        command(_client(url, policy, store, tenant), **rest)
+
+    return wrapper
+
+
+def _utc(moment: datetime | None) -> str | None:
     return f"{moment.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}" if moment else None
 
 
 def _row(run: Summary) -> tuple[object, ...]:
     status = f"error:{run.error_kind}" if run.error_kind else run.status
     used = (run.tool_calls, run.writes, round(run.wall_ms))
-    return (run.id, _when(run.created_at), status, run.policy, run.mode, run.subject, *used)
+    return (run.id, _utc(run.created_at), status, run.policy, run.mode, run.subject, *used)
 
 
 @click.command()
-@at_desk
-@click.option("--status", type=click.Choice(["ok", "error", "paused", "running"]), help="Only so.")
+@_with_client
+@click.option(
+    "--status", type=click.Choice(["ok", "error", "paused", "running"]), help="Filter by status."
+)
 @click.option("--policy-name", type=options.LABEL, help="Only runs under this policy.")
 @click.option("--subject", type=options.LABEL, help="Only this user's runs.")
 @click.option("--session", type=options.LABEL, help="Only this conversation's runs.")
 @click.option("--mode", type=options.MODE, help="Only runs in this mode.")
 @click.option("--wrote/--no-wrote", default=None, help="Only runs that sent a write, or none.")
-@click.option("--since", type=options.MOMENT, help="From this time, as in 2026-01-31T09:00:00Z.")
-@click.option("--until", type=options.MOMENT, help="Up to this time.")
+@click.option("--since", type=options.TIMESTAMP, help="From this time, as in 2026-01-31T09:00:00Z.")
+@click.option("--until", type=options.TIMESTAMP, help="Up to this time.")
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, help="Runs on a page.")
-@click.option("--cursor", type=options.LABEL, help="Go on from an earlier page.")
+@click.option("--cursor", type=options.LABEL, help="Continue from an earlier page.")
 @options.json_option
-def runs(desk: Desk, policy_name: str | None, json_output: bool, **wanted: Any) -> None:
+def runs(client: RecordsClient, policy_name: str | None, json_output: bool, **wanted: Any) -> None:
     """List runs, newest first.
 
     \b
     toolcell runs --status paused
     toolcell runs --wrote --url http://127.0.0.1:8080
     """
-    listing = desk.find(Filter(policy=policy_name, **wanted))
+    listing = client.find(Filter(policy=policy_name, **wanted))
     if json_output:
         print_json(listing)
     elif not listing.executions:
-        tell("No runs.")
+        print_note("No runs.")
     else:
         click.echo(table([_COLUMNS, *map(_row, listing.executions)]))
         if listing.next_cursor:
-            tell(f"There are more: add --cursor {listing.next_cursor}")
+            print_note(f"There are more: add --cursor {listing.next_cursor}")
 
 
-def _facts(record: Record) -> str:
+def _summary_table(record: Record) -> str:
     request, sandbox = record.request, record.sandbox
     facts = {
         "Run": record.id,
         "Status": record.result.status,
-        "Started": _when(record.created_at),
-        "Ended": _when(record.ended_at),
+        "Started": _utc(record.created_at),
+        "Ended": _utc(record.ended_at),
         "Policy": f"{request.policy} ({record.policy_digest})",
         "Mode": request.mode,
         "Skill": request.skill,
@@ -80,7 +142,7 @@ def _facts(record: Record) -> str:
         "Session": request.session,
         "Sandbox": sandbox and f"{sandbox.version}, build {sandbox.build}",
         "Seed": request.seed,
-        "Clock": _when(request.now),
+        "Clock": _utc(request.now),
         "Used": describe_usage(record.result.usage),
         "Applies": record.applies,
         "Applied by": record.applied_by,
@@ -105,7 +167,7 @@ def _sections(record: Record) -> Iterator[tuple[str, str]]:
     yield (
         "Writes sent",
         table(
-            [(w.call_id, f"{w.server}.{w.tool}", w.status, _when(w.sent_at)) for w in record.writes]
+            [(w.call_id, f"{w.server}.{w.tool}", w.status, _utc(w.sent_at)) for w in record.writes]
         ),
     )
     yield "Output", output_of(result)
@@ -115,36 +177,156 @@ def _sections(record: Record) -> Iterator[tuple[str, str]]:
 
 
 @click.command()
-@run_argument
-@at_desk
+@_run_argument
+@_with_client
 @options.json_option
-def show(desk: Desk, run: str, json_output: bool) -> None:
+def show(client: RecordsClient, run: str, json_output: bool) -> None:
     """Show a run's script, calls, approvals and output."""
-    record = desk.get(run)
+    record = client.get(run)
     if json_output:
         print_json(record)
         return
-    click.echo(_facts(record))
+    click.echo(_summary_table(record))
     for heading, body in _sections(record):
         if body:
             click.echo(f"\n{click.style(heading, bold=True)}\n{indented(body)}")
     if record.applied_by is None:
-        print_next_steps(record.result, desk.flags)
+        print_next_steps(record.result, client.flags)
 
 
 @click.command()
-@run_argument
-@at_desk
+@_run_argument
+@_with_client
 @options.json_option
-def replay(desk: Desk, run: str, json_output: bool) -> None:
+def replay(client: RecordsClient, run: str, json_output: bool) -> None:
     """Run a record again, calling no tool.
 
     The run's policy must have had record = "full". The exit status is 0 if the outcome is the
     recorded one, and 1 if it differs.
     """
-    result = desk.act(run, "replay")
+    result = client.act(run, "replay")
     print_result(result, None, json_output=json_output)
     diverged = result.error is not None and result.error.kind == "diverged"
     if diverged or any(notice.kind == "replay_differs" for notice in result.warnings):
         raise click.exceptions.Exit(FAILED)
-    tell("The outcome is the recorded one. No tool was called.")
+    print_note("The outcome is the recorded one. No tool was called.")
+
+
+def _waiting(record: Record, ids: Sequence[str]) -> list[Pending]:
+    result = record.result
+    waiting = {call.call_id: call for call in result.pending if call.reason == "approval"}
+    if not waiting:
+        state = result.error.kind if result.error else result.status
+        raise CommandError(f"the run is not waiting for an approval ({state})")
+    if unknown := set(ids) - waiting.keys():
+        raise CommandError(f"call {min(unknown)} is not waiting; these are: {', '.join(waiting)}")
+    return [call for id, call in waiting.items() if not ids or id in ids]
+
+
+def _decisions(calls: Sequence[Pending], approved: bool, reason: str | None) -> list[Decision]:
+    if len(reason or "") > _MAX_REASON:
+        raise CommandError(f"--reason is longer than {_MAX_REASON} characters")
+    return [Decision(call.call_id, approved, reason) for call in calls]
+
+
+def _confirm(record: Record, calls: Sequence[Call | Pending], yes: bool) -> None:
+    who = f", started by {record.grant.subject}" if record.grant.subject else ""
+    print_note(f"Run {record.id} (policy {record.request.policy}{who}) would send:")
+    click.echo("\n".join(map(describe_call, calls)), err=True)
+    try:
+        agreed = yes or click.confirm(f"Send {plural(len(calls), 'call')}?", err=True)
+    except click.Abort:
+        click.echo(err=True)
+        raise CommandError(
+            "no answer, so nothing was sent; pass --yes to go on without one"
+        ) from None
+    if not agreed:
+        raise CommandError("not confirmed, so nothing was sent")
+
+
+@click.command()
+@_run_argument
+@_with_client
+@_decision_options
+@_yes_option
+@options.json_option
+def approve(
+    client: RecordsClient,
+    run: str,
+    calls: tuple[str, ...],
+    reason: str | None,
+    yes: bool,
+    json_output: bool,
+) -> None:
+    """Approve a paused run's calls, and let it go on.
+
+    It shows each call's exact arguments, and asks first. The exit status is that of `run`.
+    """
+    record = client.get(run)
+    waiting = _waiting(record, calls)
+    decisions = _decisions(waiting, True, reason)
+    _confirm(record, waiting, yes)
+    result = client.resume(run, decisions)
+    print_result(result, client.flags, json_output=json_output)
+    raise exit_for(result)
+
+
+@click.command()
+@_run_argument
+@_with_client
+@_decision_options
+@options.json_option
+def deny(
+    client: RecordsClient, run: str, calls: tuple[str, ...], reason: str | None, json_output: bool
+) -> None:
+    """Refuse a paused run's calls, and let it go on.
+
+    Each raises ToolDenied in the script, with the reason. To end the run, use `cancel`. The exit
+    status is 0 once the refusal is recorded, or 3 if the run waits again.
+    """
+    result = client.resume(run, _decisions(_waiting(client.get(run), calls), False, reason))
+    print_result(result, client.flags, json_output=json_output)
+    if result.status == "paused":
+        raise exit_for(result)
+
+
+@click.command()
+@_run_argument
+@_with_client
+@_yes_option
+@options.json_option
+def apply(client: RecordsClient, run: str, yes: bool, json_output: bool) -> None:
+    """Run a dry run again, sending the writes that it planned.
+
+    It shows them, and asks first. The script reads afresh, and any other write pauses it. The exit
+    status is that of `run`.
+    """
+    record = client.get(run)
+    if record.applied_by is not None:
+        raise CommandError(f"the dry run was already applied, by {record.applied_by}")
+    if not (planned := [call for call in record.result.calls if call.status == "planned"]):
+        raise CommandError("the run is not a dry run with planned writes")
+    _confirm(record, planned, yes)
+    result = client.act(run, "apply")
+    print_result(result, client.flags, json_output=json_output)
+    raise exit_for(result)
+
+
+@click.command()
+@_run_argument
+@_with_client
+@options.json_option
+def cancel(client: RecordsClient, run: str, json_output: bool) -> None:
+    """End a running or paused run. Writes already sent stay made."""
+    result = client.act(run, "cancel")
+    if json_output:
+        print_json(result)
+    elif result.status == "running":
+        print_note(f"Run {result.id} was told to stop, and has not ended yet.")
+    else:
+        print_note(
+            f"Run {result.id} has ended: {result.error.kind if result.error else result.status}."
+        )
+
+
+COMMANDS = [runs, show, replay, approve, deny, apply, cancel]

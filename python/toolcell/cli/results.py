@@ -1,4 +1,4 @@
-"""Prints what became of a run, and the command that comes next."""
+"""Print a run's result, and the commands that the user can run next."""
 
 import shlex
 from collections.abc import Sequence
@@ -8,26 +8,34 @@ from urllib.parse import urlsplit
 import click
 
 from toolcell.cli.failures import FAILED, PAUSED
-from toolcell.cli.options import typed
-from toolcell.cli.terminal import as_json, indented, one_line, plain, print_json, tell, warn
+from toolcell.cli.options import on_command_line
+from toolcell.cli.terminal import (
+    as_json,
+    escape_controls,
+    indented,
+    one_line,
+    print_json,
+    print_note,
+    warn,
+)
 from toolcell.contract import Call, Error, Pending, Result, Usage
 from toolcell.limits import show_size
 
-_FATES = {"ok": "done", "error": "failed", "unknown": "sent, outcome unknown"}
+_WRITE_OUTCOMES = {"ok": "done", "error": "failed", "unknown": "sent, outcome unknown"}
 
 
 def local_flags(policy: Path | None, store: str | None, tenant: str | None = None) -> list[str]:
-    """The options that lead another command to the same records. No password is repeated."""
+    """The options with which a later command finds the same records. They omit any password."""
     flags = ["--policy", str(policy)] if policy else []
-    if store and typed("store"):
-        private = not store.startswith("sqlite:") and (
+    if store and on_command_line("store"):
+        has_password = not store.startswith("sqlite:") and (
             "password" in store or urlsplit(store).password
         )
-        flags += ["--store", "STORE_URL" if private else store]
+        flags += ["--store", "STORE_URL" if has_password else store]
     return flags + (["--tenant", tenant] if tenant else [])
 
 
-def next_command(name: str, run: str, flags: Sequence[str]) -> str:
+def _command_line(name: str, run: str, flags: Sequence[str]) -> str:
     return "  " + shlex.join(["toolcell", name, run, *flags])
 
 
@@ -59,27 +67,27 @@ def output_of(result: Result) -> str:
     """What the script printed, and then what it returned."""
     value = result.result
     returned = "" if value is None else value if isinstance(value, str) else as_json(value)
-    return "".join(_ended(part) for part in (result.stdout, returned))
+    return "".join(_with_newline(part) for part in (result.stdout, returned))
 
 
-def _ended(text: str) -> str:
+def _with_newline(text: str) -> str:
     return text if not text or text.endswith("\n") else text + "\n"
 
 
 def print_next_steps(result: Result, flags: Sequence[str]) -> None:
     if waiting := [call for call in result.pending if call.reason == "approval"]:
-        tell(f"Run {result.id} is waiting for approval of:", colour="yellow")
+        print_note(f"Run {result.id} is waiting for approval of:", colour="yellow")
         click.echo("\n".join(map(describe_call, waiting)), err=True)
-        tell("Decide with one of:")
-        tell(next_command("approve", result.id, flags))
-        tell(next_command("deny", result.id, flags))
+        print_note("Decide with one of:")
+        print_note(_command_line("approve", result.id, flags))
+        print_note(_command_line("deny", result.id, flags))
     elif result.status == "paused":
-        tell(f"Run {result.id} is waiting for its client's own tools.", colour="yellow")
+        print_note(f"Run {result.id} is waiting for its client's own tools.", colour="yellow")
     elif planned := [call for call in result.calls if call.status == "planned"]:
-        tell("This was a dry run. These writes were planned, and not sent:", colour="yellow")
+        print_note("This was a dry run. These writes were planned, and not sent:", colour="yellow")
         click.echo("\n".join(map(describe_call, planned)), err=True)
-        tell("Send them with:")
-        tell(next_command("apply", result.id, flags))
+        print_note("Send them with:")
+        print_note(_command_line("apply", result.id, flags))
 
 
 def print_result(result: Result, flags: Sequence[str] | None, *, json_output: bool) -> None:
@@ -90,8 +98,8 @@ def print_result(result: Result, flags: Sequence[str] | None, *, json_output: bo
     if json_output:
         print_json(result)
         return
-    click.echo(plain(output_of(result)), nl=False)
-    click.echo(plain(_ended(result.stderr)), nl=False, err=True)
+    click.echo(escape_controls(output_of(result)), nl=False)
+    click.echo(escape_controls(_with_newline(result.stderr)), nl=False, err=True)
     if result.error:
         click.secho(describe_error(result.error), err=True, fg="red")
     for notice in result.warnings:
@@ -99,8 +107,8 @@ def print_result(result: Result, flags: Sequence[str] | None, *, json_output: bo
     if flags is None:
         return
     for call in result.calls:
-        if call.access == "write" and call.status in _FATES:
-            tell(f"Write {call.server}.{call.tool}: {_FATES[call.status]}")
+        if call.access == "write" and call.status in _WRITE_OUTCOMES:
+            print_note(f"Write {call.server}.{call.tool}: {_WRITE_OUTCOMES[call.status]}")
     print_next_steps(result, flags)
 
 

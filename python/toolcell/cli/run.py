@@ -1,4 +1,4 @@
-"""`toolcell run`."""
+"""`toolcell run`, `demo` and `build`."""
 
 from pathlib import Path
 from typing import Any
@@ -7,9 +7,10 @@ import click
 from msgspec.structs import replace
 
 from toolcell.cli import options
-from toolcell.cli.files import read_object, read_text
+from toolcell.cli.failures import FAILED
+from toolcell.cli.options import read_object, read_text
 from toolcell.cli.results import describe_usage, exit_for, local_flags, print_result
-from toolcell.cli.terminal import tell
+from toolcell.cli.terminal import one_line, print_note
 from toolcell.contract import MAX_INPUTS, MAX_SCRIPT, OWNER, Mode, Request, Result
 
 
@@ -38,7 +39,7 @@ from toolcell.contract import MAX_INPUTS, MAX_SCRIPT, OWNER, Mode, Request, Resu
 )
 @click.option("--output-schema", metavar="FILE", help="A JSON Schema that the result must match.")
 @click.option("--seed", type=click.IntRange(-(2**63), 2**63 - 1), metavar="N", help="Fix `random`.")
-@click.option("--now", type=options.MOMENT, help="Fix the clock, as in 2026-01-31T09:00:00Z.")
+@click.option("--now", type=options.TIMESTAMP, help="Fix the clock, as in 2026-01-31T09:00:00Z.")
 @options.session_option
 @options.caller_options
 @click.option(
@@ -94,15 +95,45 @@ def run(
     from toolcell.cli import local
 
     chosen = local.one_policy(policy)
-    local.log_little()
 
     async def execute() -> Result:
-        async with local.started({chosen.name: chosen}, local.briefly(store)) as cell:
-            local.warn_of_servers(cell)
+        async with local.command_service(chosen, store) as cell:
             return await cell.execute(request, grant=grant, idempotency_key=idempotency_key)
 
-    result = local.complete(execute())
+    result = local.run_quietly(execute())
     print_result(result, local_flags(policy, store, tenant), json_output=json_output)
     if verbose:
-        tell(f"Run {result.id}: {describe_usage(result.usage)}")
+        print_note(f"Run {result.id}: {describe_usage(result.usage)}")
     raise exit_for(result)
+
+
+@click.command()
+@click.option("--engine", type=click.Choice(["wasm", "monty"]), default="wasm", help="The sandbox.")
+def demo(engine: str) -> None:
+    """Take a tour on bundled tools, with no set-up.
+
+    It starts an orders server and a service on loopback, with a store that is thrown away. The
+    exit status is 1 if any step does not turn out as shown.
+    """
+    from toolcell.cli import local
+    from toolcell.demo.tour import DemoError, tour
+
+    try:
+        local.run_quietly(tour(engine))
+    except DemoError as error:
+        print_note(f"The demo failed: {error}", colour="red")
+        raise click.exceptions.Exit(FAILED) from None
+
+
+@click.command()
+def build() -> None:
+    """Build and cache the Wasm runtime ahead of its first use.
+
+    This takes about a minute, and does nothing if the cache is good. TOOLCELL_CACHE moves the
+    cache.
+    """
+    from toolcell.engines.wasm.cache import cache_folder, load_runtime
+    from toolcell.engines.wasm.settings import new_engine
+
+    _, digest = load_runtime(new_engine())
+    click.echo(one_line(f"The Wasm runtime (build {digest}) is ready in {cache_folder()}"))

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from toolcell.cli import options
-from toolcell.cli.failures import Failure, checking
-from toolcell.cli.model import bridge_options, model_options
+from toolcell.cli.failures import CommandError, checking_settings
 from toolcell.cli.options import DURATION, LABEL, POSITIVE, RETENTION, SIZE, setting
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ _SETTINGS = (
     *("store", "shared_store", "retention", "lease", "relist"),
     *("max_runs", "max_runs_per_tenant", "max_memory"),
 )
-_LISTENING = (
+_SERVE_OPTIONS = (
     *("host", "port", "jwks_url", "issuer", "audience", "max_grant_lifetime", "anonymous"),
     *("drain", "read_timeout", "keepalive"),
 )
@@ -31,7 +30,7 @@ def settings_of(given: dict[str, Any]) -> "Settings":
 
     for name in ("retention", "lease", "relist", "max_memory"):
         if given[name] == 0:
-            raise Failure(f"--{name.replace('_', '-')} must be above 0")
+            raise CommandError(f"--{name.replace('_', '-')} must be above 0")
     return Settings(**{name: given[name] for name in _SETTINGS})
 
 
@@ -39,13 +38,13 @@ def listening_of(given: dict[str, Any]) -> "ServeOptions":
     from toolcell.http import ServeOptions
 
     hosts = [host.strip() for each in given["allowed_host"] for host in each.split(",")]
-    with checking():
+    with checking_settings():
         return ServeOptions(
-            # An empty secret is refused as too short. To take it for none would turn grants off.
+            # An empty secret is refused as too short. Treating it as unset would turn grants off.
             secret=os.environ.get("TOOLCELL_SECRET"),
             allowed_hosts=tuple(filter(None, hosts)),
-            bridge=bridge_options(given),
-            **{name: given[name] for name in _LISTENING},
+            bridge=options.bridge_options(given),
+            **{name: given[name] for name in _SERVE_OPTIONS},
         )
 
 
@@ -75,7 +74,7 @@ def _unblock_sighup() -> None:
 @setting("--max-grant-lifetime", type=DURATION, default="24h", help="Refuse longer grants.")
 @setting("--anonymous", is_flag=True, help="Let callers run scripts with no grant.")
 @setting("--allowed-host", multiple=True, metavar="NAME", help="A Host that callers may use.")
-@model_options
+@options.model_options
 @setting("--memory-ttl", type=DURATION, default="24h", help="How long chats keep their scripts.")
 @setting("--stream-keepalive", type=DURATION, default="10s", help="Longest silence in a stream.")
 @setting("--max-chat-request", type=SIZE, default="64MiB", help="Largest chat request.")
@@ -105,7 +104,7 @@ def serve(**given: Any) -> None:
     if given["session"] and not given["stdio"]:
         raise click.UsageError("--session is for --stdio. Over HTTP, each request names its own.")
 
-    # Held back until there is a handler, so that it neither ends the service nor is lost.
+    # Block SIGHUP until its handler is set, so that it neither ends the service nor is lost.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     click.get_current_context().call_on_close(_unblock_sighup)
 
@@ -116,17 +115,19 @@ def serve(**given: Any) -> None:
     path = given["policy"]
     if given["stdio"]:
         policy = local.one_policy(path)
-        local.complete(serving.on_stdio(path, policy, settings_of(given), given["session"]))
+        local.run_cancellable(serving.run_stdio(path, policy, settings_of(given), given["session"]))
         return
     if given["workers"] > 1:
         # Where workers pool their metrics. prometheus-client reads this when it is imported.
         folder = tempfile.TemporaryDirectory(prefix="toolcell-metrics-")
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = click.get_current_context().with_resource(folder)
-    plan = serving.Plan(path, local.policies_at(path), settings_of(given), listening_of(given))
+    config = serving.ServeConfig(
+        path, local.policies_at(path), settings_of(given), listening_of(given)
+    )
     if given["workers"] == 1:
-        serving.check_address(plan.listening)
-        local.complete(serving.on_port(plan, serving.announce))
+        serving.check_address(config.options)
+        local.run_cancellable(serving.run_http(config, serving.announce))
         return
     from toolcell.cli.supervisor import supervise
 
-    supervise(plan, given["workers"])
+    supervise(config, given["workers"])

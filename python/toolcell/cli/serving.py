@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import click
 from msgspec import Struct
 
-from toolcell.cli.failures import Failure, checking
-from toolcell.cli.local import started
+from toolcell.cli.failures import CommandError, checking_settings
+from toolcell.cli.local import started_service
 from toolcell.policy import Policy
 from toolcell.service import Settings, Toolcell
 from toolcell.tracing import export_if_configured
@@ -24,39 +24,39 @@ if TYPE_CHECKING:
     from toolcell.http import ServeOptions
 
 
-class Plan(Struct, frozen=True):
-    """All that a serving process is told."""
+class ServeConfig(Struct, frozen=True):
+    """Everything that a serving process needs to start."""
 
     path: Path
     policies: dict[str, Policy]
     settings: Settings
-    listening: "ServeOptions"
+    options: "ServeOptions"
 
 
 @contextlib.contextmanager
-def binding(options: "ServeOptions") -> Iterator[None]:
-    """Say which address an OSError is about."""
+def _explaining_bind_errors(options: "ServeOptions") -> Iterator[None]:
+    """Turn a failure to listen into a message that names the address."""
     try:
         yield
     except (OSError, UnicodeError) as error:
         why = getattr(error, "strerror", None) or str(error)
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             why = "it is in use; stop what holds it, or pass another --port"
-        raise Failure(f"cannot listen on {options.host} port {options.port}: {why}") from None
+        raise CommandError(f"cannot listen on {options.host} port {options.port}: {why}") from None
 
 
 def bound_socket(options: "ServeOptions") -> socket.socket:
-    """A socket that holds the address, and takes no connections. Raises Failure."""
-    with binding(options), contextlib.ExitStack() as on_error:
+    """A socket that reserves the address but does not listen. Raises CommandError."""
+    with _explaining_bind_errors(options), contextlib.ExitStack() as on_error:
         found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
         family, kind, _, _, address = min(found, key=lambda each: each[0])
-        holder = on_error.enter_context(socket.socket(family, kind))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved = on_error.enter_context(socket.socket(family, kind))
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if options.reuse_port:
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        holder.bind(address)
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(address)
         on_error.pop_all()
-        return holder
+        return reserved
 
 
 def check_address(options: "ServeOptions") -> None:
@@ -73,18 +73,20 @@ async def _reloading(
     path: Path, policies: dict[str, Policy], settings: Settings
 ) -> AsyncIterator[Toolcell]:
     """A started service that reloads on SIGHUP, also on one that came while it was starting."""
+    with checking_settings():
+        export_if_configured()
     asked = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
 
     async def reload_when_asked() -> None:
-        # Each in its own task, so that one which waits for a slow server delays no other.
+        # Each reload has its own task, so that a slow server does not delay the next reload.
         async with asyncio.TaskGroup() as reloads:
             while await asked.wait():
                 asked.clear()
                 reloads.create_task(cell.reload())
 
-    async with started(policies, settings, path) as cell:
+    async with started_service(policies, settings, path) as cell:
         task = asyncio.create_task(reload_when_asked())
         try:
             yield cell
@@ -92,41 +94,39 @@ async def _reloading(
             task.cancel()
 
 
-async def on_port(plan: Plan, on_ready: Callable[[str], None], lifeline: int | None = None) -> None:
-    """Serve until a signal, or until the other end of the pipe `lifeline` closes."""
+async def run_http(
+    config: ServeConfig, on_ready: Callable[[str], None], stop_pipe: int | None = None
+) -> None:
+    """Serve until a signal, or until the supervisor closes its end of `stop_pipe`."""
     from toolcell.http import serve
 
     loop = asyncio.get_running_loop()
     is_up = False
 
-    def on_lifeline_closed(pipe: int) -> None:
+    def on_pipe_closed(pipe: int) -> None:
         loop.remove_reader(pipe)
         # A process manager may have signalled us as well, and a second signal cuts the drain short.
         if not is_up or "shutdown" not in cell.readiness():
             signal.raise_signal(signal.SIGTERM)
 
-    with checking():
-        export_if_configured()
-    if lifeline is not None:
-        loop.add_reader(lifeline, on_lifeline_closed, lifeline)
-    async with _reloading(plan.path, plan.policies, plan.settings) as cell:
+    if stop_pipe is not None:
+        loop.add_reader(stop_pipe, on_pipe_closed, stop_pipe)
+    async with _reloading(config.path, config.policies, config.settings) as cell:
         is_up = True
-        # What exists by now lasts, so later collections need not look through it.
+        # These objects live as long as the process, so garbage collection can skip them.
         gc.freeze()
         try:
-            with binding(plan.listening):
-                await serve(cell, plan.listening, on_ready)
+            with _explaining_bind_errors(config.options):
+                await serve(cell, config.options, on_ready)
         finally:
-            if lifeline is not None:
-                loop.remove_reader(lifeline)
+            if stop_pipe is not None:
+                loop.remove_reader(stop_pipe)
 
 
-async def on_stdio(path: Path, policy: Policy, settings: Settings, session: str | None) -> None:
+async def run_stdio(path: Path, policy: Policy, settings: Settings, session: str | None) -> None:
     """Serve one MCP client until it closes standard input, or until a signal."""
     from toolcell.mcp_server import serve_stdio
 
-    with checking():
-        export_if_configured()
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     async with _reloading(path, {policy.name: policy}, settings) as cell:
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -21,17 +21,17 @@ from msgspec.structs import replace
 from opentelemetry import trace
 from prometheus_client.multiprocess import mark_process_dead
 
-from toolcell.cli.failures import Failure, explained
-from toolcell.cli.local import complete
-from toolcell.cli.serving import Plan, announce, bound_socket, check_address, on_port
+from toolcell.cli.failures import CommandError, reporting_user_errors
+from toolcell.cli.local import run_cancellable
+from toolcell.cli.serving import ServeConfig, announce, bound_socket, check_address, run_http
 from toolcell.runs.policies import load_again
 from toolcell.service import Settings, Toolcell
 from toolcell.service.memory import default_max_memory
 from toolcell.workers.pool import Workers
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_FIRST_DELAY, _LONGEST_DELAY, _STEADY = 0.25, 30.0, 10.0
-# Beyond the drain, a worker needs time to close its servers and its store.
+_FIRST_DELAY, _LONGEST_DELAY, _STABLE_AFTER = 0.25, 30.0, 10.0
+# After the drain, a worker needs time to close its servers and its store.
 _CLOSING = 20.0
 
 log = structlog.get_logger()
@@ -40,11 +40,13 @@ Work = Callable[[Callable[[str], None]], None]
 
 
 def share_of(settings: Settings, workers: int) -> Settings:
-    """One worker's part of the service's bounds, so that together they never pass them."""
+    """One worker's share of the service's limits, so that the total stays within them."""
     per_tenant = settings.max_runs_per_tenant
     for flag, most in (("--max-runs", settings.max_runs), ("--max-runs-per-tenant", per_tenant)):
         if most is not None and most < workers:
-            raise Failure(f"{flag} is divided among the workers, so it must be at least {workers}")
+            raise CommandError(
+                f"{flag} is divided among the workers, so it must be at least {workers}"
+            )
     return replace(
         settings,
         shared_store=True,
@@ -54,13 +56,13 @@ def share_of(settings: Settings, workers: int) -> Settings:
     )
 
 
-async def _prepare(plan: Plan) -> None:
+async def _prepare(config: ServeConfig) -> None:
     """Load the skills, migrate the store and build the runtime, with no tool server started."""
-    async with Toolcell(plan.policies, plan.settings).store:
+    async with Toolcell(config.policies, config.settings).store:
         pass
     workers = Workers()
     try:
-        for engine in {policy.engine for policy in plan.policies.values()}:
+        for engine in {policy.engine for policy in config.policies.values()}:
             await workers.start(engine)
     finally:
         await workers.close()
@@ -70,32 +72,32 @@ class _Child:
     """A forked process, which reports once: that it is ready, or why it cannot start."""
 
     def __init__(self, work: Work, detach: Callable[[], None]) -> None:
-        self.reports, theirs = multiprocessing.Pipe(duplex=False)
-        self.born = time.monotonic()
+        self.reports, child_end = multiprocessing.Pipe(duplex=False)
+        self.started_at = time.monotonic()
         self.url: str | None = None
         self.problem: str | None = None
         self.process = multiprocessing.get_context("fork").Process(
-            target=self._main, args=(work, detach, theirs)
+            target=self._main, args=(work, detach, child_end)
         )
-        # Until the child has its own handlers, a signal to it would be taken for one to us.
+        # Until the child resets its handlers, a signal to it would wake the supervisor instead.
         signal.pthread_sigmask(signal.SIG_BLOCK, [*_SIGNALS, signal.SIGHUP])
         try:
             self.process.start()
         finally:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [*_SIGNALS, signal.SIGHUP])
-            theirs.close()
+            child_end.close()
 
     def _main(self, work: Work, detach: Callable[[], None], reports: Connection) -> None:
         detach()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
         try:
-            with explained():
+            with reporting_user_errors():
                 work(lambda url: reports.send((url, None)))
         except click.ClickException as failure:
             reports.send((None, failure.message))
             sys.exit(failure.exit_code)
-        except click.exceptions.Exit as leaving:
-            sys.exit(leaving.exit_code)
+        except click.exceptions.Exit as stopped:
+            sys.exit(stopped.exit_code)
 
     def read_report(self) -> None:
         if not self.reports.closed and self.reports.poll():
@@ -104,7 +106,7 @@ class _Child:
             self.reports.close()
 
     def reap(self) -> str:
-        """Why it ended."""
+        """Wait for the process to end, and return why it did."""
         self.process.join()
         mark_process_dead(self.process.pid)  # type: ignore[no-untyped-call]
         self.read_report()
@@ -115,45 +117,45 @@ class _Child:
 
 
 class _Supervisor:
-    def __init__(self, plan: Plan, workers: int, holder: socket.socket) -> None:
-        self._plan, self._wanted, self._holder = plan, workers, holder
+    def __init__(self, config: ServeConfig, workers: int, reserved: socket.socket) -> None:
+        self._config, self._count, self._reserved = config, workers, reserved
         self._children: list[_Child] = []
-        self._signals = 0
-        # Only we hold the writing end, so workers see it close whether we stop or are killed.
-        self._lifeline, self._held = os.pipe()
-        self._woken, self._waker = socket.socketpair()
-        self._waker.setblocking(False)
-        signal.set_wakeup_fd(self._waker.fileno())
+        self._stop_signals = 0
+        # Only the supervisor holds the write end, so it also closes if the supervisor is killed.
+        self._stop_reader, self._stop_writer = os.pipe()
+        self._signal_reader, self._signal_writer = socket.socketpair()
+        self._signal_writer.setblocking(False)
+        signal.set_wakeup_fd(self._signal_writer.fileno())
         for number in (*_SIGNALS, signal.SIGHUP):
             signal.signal(number, lambda *_: None)
 
     def _detach(self) -> None:
-        # Out of the terminal's group, so that Ctrl-C reaches a worker once, through us.
+        # Leave the terminal's process group, so that Ctrl-C arrives only through the supervisor.
         os.setsid()
         signal.set_wakeup_fd(-1)
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
-        os.close(self._held)
-        for ours in (self._holder, self._woken, self._waker):
-            ours.close()
+        os.close(self._stop_writer)
+        for each in (self._reserved, self._signal_reader, self._signal_writer):
+            each.close()
 
     def _start_worker(self) -> None:
         def work(on_ready: Callable[[str], None]) -> None:
             structlog.contextvars.bind_contextvars(worker=os.getpid())
-            complete(on_port(self._plan, on_ready, self._lifeline))
+            run_cancellable(run_http(self._config, on_ready, self._stop_reader))
             # A forked process runs no exit hooks, so its last spans would be lost.
             getattr(trace.get_tracer_provider(), "shutdown", lambda: None)()
 
         self._children.append(_Child(work, self._detach))
 
     def _wait(self, timeout: float | None = None) -> list[_Child]:
-        """Wait for a signal, a report or a death. Gives the processes that ended."""
+        """Wait for a signal, a report or an exit. Returns the processes that ended."""
         sentinels = [child.process.sentinel for child in self._children]
         reports = [child.reports for child in self._children if not child.reports.closed]
-        ready = wait([self._woken, *sentinels, *reports], timeout)
-        if self._woken in ready:
-            received = self._woken.recv(64)
-            self._signals += len(received) - received.count(signal.SIGHUP)
+        ready = wait([self._signal_reader, *sentinels, *reports], timeout)
+        if self._signal_reader in ready:
+            received = self._signal_reader.recv(64)
+            self._stop_signals += len(received) - received.count(signal.SIGHUP)
             if signal.SIGHUP in received:
                 self._reload()
         for child in self._children:
@@ -163,31 +165,33 @@ class _Supervisor:
         return dead
 
     def _reload(self) -> None:
-        """Each serving process reloads, and logs the errors. This copy is for their successors."""
-        old = {name: (policy, ()) for name, policy in self._plan.policies.items()}
-        loaded, _ = load_again(self._plan.path, old)
-        self._plan = replace(self._plan, policies={name: one[0] for name, one in loaded.items()})
+        """Reload the policies for future workers. Running ones reload and log errors themselves."""
+        old = {name: (policy, ()) for name, policy in self._config.policies.items()}
+        loaded, _ = load_again(self._config.path, old)
+        self._config = replace(
+            self._config, policies={name: one[0] for name, one in loaded.items()}
+        )
         for child in self._children:
             if child.process.pid and child.process.is_alive():
                 os.kill(child.process.pid, signal.SIGHUP)
 
     def prepare(self) -> None:
-        self._children.append(_Child(lambda _: asyncio.run(_prepare(self._plan)), self._detach))
+        self._children.append(_Child(lambda _: asyncio.run(_prepare(self._config)), self._detach))
         while self._children:
             for child in self._wait():
                 why = child.reap()
-                if child.process.exitcode and not self._signals:
-                    raise Failure(why)
-            if self._signals:
+                if child.process.exitcode and not self._stop_signals:
+                    raise CommandError(why)
+            if self._stop_signals:
                 self._terminate()
 
     def start(self) -> None:
-        """A worker that fails now would fail again, so it ends the service."""
-        while len(self._children) < self._wanted and not self._signals:
+        """Start the workers. One that fails now would fail again, so it ends the service."""
+        while len(self._children) < self._count and not self._stop_signals:
             self._start_worker()
-        while not self._signals:
+        while not self._stop_signals:
             for child in self._wait():
-                raise Failure(child.reap())
+                raise CommandError(child.reap())
             if all(urls := [child.url or "" for child in self._children]):
                 log.info("workers ready", pids=[child.process.pid for child in self._children])
                 announce(urls[0])
@@ -196,13 +200,13 @@ class _Supervisor:
     def replace_lost(self) -> None:
         """Replace each worker that dies, more slowly while they die soon after starting."""
         delay, due = 0.0, 0.0
-        while not self._signals:
-            missing = len(self._children) < self._wanted
+        while not self._stop_signals:
+            missing = len(self._children) < self._count
             if missing and time.monotonic() >= due:
                 self._start_worker()
                 continue
             for child in self._wait(max(due - time.monotonic(), 0) if missing else None):
-                early = child.url is None or time.monotonic() - child.born < _STEADY
+                early = child.url is None or time.monotonic() - child.started_at < _STABLE_AFTER
                 delay = min(max(2 * delay, _FIRST_DELAY), _LONGEST_DELAY) if early else 0
                 due = time.monotonic() + delay
                 log.error("worker lost", pid=child.process.pid, why=child.reap(), restart_in=delay)
@@ -212,12 +216,12 @@ class _Supervisor:
             child.process.terminate()
 
     def stop(self) -> None:
-        os.close(self._held)
-        deadline = time.monotonic() + self._plan.listening.drain + _CLOSING
-        passed_on = 1
+        os.close(self._stop_writer)
+        deadline = time.monotonic() + self._config.options.drain + _CLOSING
+        forwarded = 1
         while self._children and (left := deadline - time.monotonic()) > 0:
-            if self._signals > passed_on:
-                passed_on = self._signals
+            if self._stop_signals > forwarded:
+                forwarded = self._stop_signals
                 self._terminate()
             for child in self._wait(left):
                 child.reap()
@@ -226,19 +230,19 @@ class _Supervisor:
             log.error("worker did not stop", pid=child.process.pid, why=child.reap())
 
 
-def supervise(plan: Plan, workers: int) -> None:
-    """Serve with that many processes until a signal, and then drain them all. Raises Failure.
+def supervise(config: ServeConfig, workers: int) -> None:
+    """Serve with that many processes until a signal, and then drain them all. Raises CommandError.
 
     PROMETHEUS_MULTIPROC_DIR must name an empty folder.
     """
-    settings = share_of(plan.settings, workers)
-    # Without this, a second service with workers would share the first one's port in silence.
-    check_address(plan.listening)
-    listening = replace(plan.listening, reuse_port=True)
-    with bound_socket(listening) as holder:
-        listening = replace(listening, port=holder.getsockname()[1])
+    settings = share_of(config.settings, workers)
+    # Without this, a second service with workers would silently share the first one's port.
+    check_address(config.options)
+    options = replace(config.options, reuse_port=True)
+    with bound_socket(options) as reserved:
+        options = replace(options, port=reserved.getsockname()[1])
         supervisor = _Supervisor(
-            replace(plan, settings=settings, listening=listening), workers, holder
+            replace(config, settings=settings, options=options), workers, reserved
         )
         try:
             supervisor.prepare()

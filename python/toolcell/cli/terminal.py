@@ -1,4 +1,4 @@
-"""Makes text from scripts, tools and models safe to print, and prints it."""
+"""Print text from scripts, tools and models with its control characters escaped."""
 
 import json
 import re
@@ -16,26 +16,26 @@ def _escape(character: str) -> str:
     return ascii(character)[1:-1]
 
 
-def plain(text: str) -> str:
-    """Text with its lines and tabs, and every other control character spelled out."""
+def escape_controls(text: str) -> str:
+    """Escape every control character but line breaks and tabs."""
     return _CONTROLS.sub(lambda found: _escape(found[0]), text)
 
 
 def one_line(text: str) -> str:
-    """Text with nothing invisible in it: no line break, and no mark that reorders letters."""
+    """Escape everything unprintable, including line breaks and bidirectional marks."""
     return _BEYOND_ASCII.sub(
         lambda found: found[0] if found[0].isprintable() else _escape(found[0]), text
     ).replace("\n", r"\n")
 
 
 def indented(text: str, margin: str = "  ") -> str:
-    """Lines that cannot pass for ours, since each starts with `margin`."""
+    """Start each line with `margin`, so that untrusted text cannot imitate our own output."""
     lines = text.replace("\r\n", "\n").strip("\n").expandtabs(4).split("\n")
     return "\n".join((margin + one_line(line)).rstrip() for line in lines)
 
 
 def as_json(value: object, *, indent: int = 2) -> str:
-    """Exact JSON, in which whatever would be invisible is an escape."""
+    """Valid JSON, with unprintable characters escaped."""
     text = msgspec.json.format(msgspec.json.encode(value), indent=indent).decode()
     return _BEYOND_ASCII.sub(
         lambda found: found[0] if found[0].isprintable() else json.dumps(found[0])[1:-1], text
@@ -47,16 +47,16 @@ def print_json(value: object) -> None:
     click.echo(as_json(value).encode())
 
 
-def tell(message: str, *, colour: str | None = None) -> None:
-    """A line for the person at the terminal, apart from the command's output."""
+def print_note(message: str, *, colour: str | None = None) -> None:
+    """Print one line on standard error, so that it stays out of the command's output."""
     click.secho(one_line(message), err=True, fg=colour)
 
 
 def warn(message: str) -> None:
-    tell(f"Warning: {message}", colour="yellow")
+    print_note(f"Warning: {message}", colour="yellow")
 
 
-def count(number: int, noun: str) -> str:
+def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

@@ -23,14 +23,14 @@ from toolcell.policy import parse_policy
 from toolcell.service import Settings, Toolcell
 
 
-class Surprise(Exception):
+class DemoError(Exception):
     """A step did not turn out as the demo says."""
 
 
 def _expect(holds: object, what: str, result: Result) -> None:
     if not holds:
         got = result.error.message if result.error else result.stdout.strip() or result.result
-        raise Surprise(f"expected {what}; the run's status is {result.status}: {got}")
+        raise DemoError(f"expected {what}; the run's status is {result.status}: {got}")
 
 
 def overdue_answer() -> dict[str, Any]:
@@ -65,7 +65,7 @@ class _Tour:
     async def _post(self, path: str, **body: Any) -> Result:
         async with self._client.post(path, json=body) as response:
             if response.status != 200:
-                raise Surprise(f"POST {path} answered {response.status}: {await response.text()}")
+                raise DemoError(f"POST {path} answered {response.status}: {await response.text()}")
             return msgspec.json.decode(await response.read(), type=Result)
 
     async def _execute(self, code: str, **fields: Any) -> Result:
@@ -137,7 +137,7 @@ async def _service(engine: str) -> AsyncIterator[str]:
         try:
             await cell.start()
             for why in cell.servers_down().values():
-                raise Surprise(f"the orders server did not start: {why}")
+                raise DemoError(f"the orders server did not start: {why}")
             async with listening(cell, ServeOptions(port=0)) as url:
                 yield url
         finally:
@@ -145,7 +145,7 @@ async def _service(engine: str) -> AsyncIterator[str]:
 
 
 async def tour(engine: str = "wasm") -> None:
-    """Print the demo. Raises Surprise."""
+    """Print the demo. Raises DemoError."""
     console = Console(markup=False, highlight=False, emoji=False)
     console.print("Starting an MCP server with 50,000 open orders, and Toolcell in front of it.")
     async with _service(engine) as url, aiohttp.ClientSession(url) as client:

@@ -1,4 +1,4 @@
-"""Works on records through a running service's HTTP API."""
+"""Read and control runs through a running service's HTTP API."""
 
 import http.client
 from collections.abc import Sequence
@@ -7,8 +7,8 @@ from urllib.parse import quote, urlencode, urlsplit
 
 import msgspec
 
-from toolcell.cli.desk import Action
-from toolcell.cli.failures import Failure, checking
+from toolcell.cli.failures import CommandError, checking_settings
+from toolcell.cli.options import Action
 from toolcell.contract import Decision, Result
 from toolcell.record import Filter, Listing, Record
 
@@ -18,34 +18,34 @@ _CONNECT_SECONDS, _READ_SECONDS = 10, 60
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 
 
-class _Problem(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     detail: str
 
 
-class ServiceDesk:
-    """Implements `Desk`. It follows no redirect and uses no proxy, which would see the grant."""
+class HttpRecordsClient:
+    """A `RecordsClient` over HTTP. It uses no redirect or proxy, which would see the token."""
 
     def __init__(self, url: str, token: str | None, flags: Sequence[str]) -> None:
         self.flags = flags
-        with checking():
+        with checking_settings():
             self._url = urlsplit(url)
         if self._url.scheme not in _CONNECTIONS or not self._url.hostname or "@" in url:
-            raise Failure("the service's URL must look like http://127.0.0.1:8080")
+            raise CommandError("the service's URL must look like http://127.0.0.1:8080")
         self._headers = {"Content-Type": "application/json"}
         if token := (token or "").strip():
             if not (token.isascii() and token.isprintable()):
-                raise Failure("TOOLCELL_TOKEN is not a grant; make one with `toolcell token`")
+                raise CommandError("TOOLCELL_TOKEN is not a grant; make one with `toolcell token`")
             self._headers["Authorization"] = f"Bearer {token}"
 
-    def _exchange(self, path: str, body: bytes | None) -> tuple[int, bytes]:
-        url, doubt = self._url, ""
+    def _send(self, path: str, body: bytes | None) -> tuple[int, bytes]:
+        url, caution = self._url, ""
         try:
             connection = _CONNECTIONS[url.scheme](url.netloc, timeout=_CONNECT_SECONDS)
             try:
                 connection.connect()
-                # A run that goes on is bounded by its own timeout, which may be hours.
+                # A POST waits for a run, which is bounded by its own timeout and may take hours.
                 connection.sock.settimeout(None if body else _READ_SECONDS)
-                doubt = "; it may have acted, so look with `toolcell show`" if body else ""
+                caution = "; it may have acted, so look with `toolcell show`" if body else ""
                 method = "POST" if body else "GET"
                 connection.request(method, url.path.rstrip("/") + path, body, self._headers)
                 response = connection.getresponse()
@@ -54,19 +54,23 @@ class ServiceDesk:
                 connection.close()
         except (OSError, UnicodeError, http.client.HTTPException) as error:
             why = getattr(error, "strerror", None) or error
-            raise Failure(f"no answer from the service at {url.geturl()}: {why}{doubt}") from None
+            raise CommandError(
+                f"no answer from the service at {url.geturl()}: {why}{caution}"
+            ) from None
 
-    def _ask(self, path: str, kind: type[T], body: object = None) -> T:
-        status, answer = self._exchange(path, None if body is None else msgspec.json.encode(body))
+    def _request(self, path: str, kind: type[T], body: object = None) -> T:
+        status, answer = self._send(path, None if body is None else msgspec.json.encode(body))
         try:
             if status == 200:
                 return msgspec.json.decode(answer, type=kind)
-            detail = msgspec.json.decode(answer, type=_Problem).detail
+            detail = msgspec.json.decode(answer, type=_ErrorBody).detail
         except msgspec.DecodeError:
             where = self._url.geturl()
-            raise Failure(f"{where} does not answer as Toolcell does (HTTP {status})") from None
+            raise CommandError(
+                f"{where} does not answer as Toolcell does (HTTP {status})"
+            ) from None
         advice = "; set TOOLCELL_TOKEN to one from `toolcell token`" if status == 401 else ""
-        raise Failure(f"{detail}{advice}")
+        raise CommandError(f"{detail}{advice}")
 
     def find(self, wanted: Filter) -> Listing:
         query = {
@@ -74,16 +78,16 @@ class ServiceDesk:
             for key, value in msgspec.to_builtins(wanted).items()
             if value is not None
         }
-        return self._ask(f"/executions?{urlencode(query)}", Listing)
+        return self._request(f"/executions?{urlencode(query)}", Listing)
 
     def get(self, run: str) -> Record:
-        return self._ask(_path(run), Record)
+        return self._request(_path(run), Record)
 
     def resume(self, run: str, decisions: Sequence[Decision]) -> Result:
-        return self._ask(f"{_path(run)}/resume", Result, {"decisions": decisions})
+        return self._request(f"{_path(run)}/resume", Result, {"decisions": decisions})
 
     def act(self, run: str, action: Action) -> Result:
-        return self._ask(f"{_path(run)}/{action}", Result, {})
+        return self._request(f"{_path(run)}/{action}", Result, {})
 
 
 def _path(run: str) -> str:
