@@ -24,9 +24,9 @@ _PUBLIC_ALGORITHMS = frozenset(
 )
 _SCOPES: tuple[Scope, ...] = get_args(Scope)
 # An issuer's clock may run this far ahead of ours. Expiry gets no such allowance.
-_SKEW = 30
-_TRUSTED_FOR = 30
-_REMEMBERED = 4096
+_CLOCK_SKEW = 30
+_CACHE_SECONDS = 30
+_CACHE_SIZE = 4096
 
 log = structlog.get_logger()
 
@@ -93,11 +93,11 @@ def issue(
 
 
 class _KeySet:
-    """An issuer's public keys. Whatever tokens arrive, it fetches once per `cooldown` at most."""
+    """An issuer's public keys. They are fetched at most once per `cooldown`, for any tokens."""
 
-    FRESH = 300
-    # Long enough to ride out an issuer's outage, and still an end to a key that was withdrawn.
-    USABLE = 3600
+    REFRESH_AFTER = 300
+    # Old keys stay usable during an issuer's outage, but a withdrawn key must stop working.
+    MAX_AGE = 3600
 
     def __init__(self, url: str, cooldown: float) -> None:
         address = urlsplit(url)
@@ -113,13 +113,13 @@ class _KeySet:
     async def key(self, key_id: str | None) -> jwt.PyJWK:
         now = time.monotonic()
         age = now - self._fetched
-        known = key_id in self._keys and age < self.USABLE
-        wanted = not known or age > self.FRESH
+        known = key_id in self._keys and age < self.MAX_AGE
+        wanted = not known or age > self.REFRESH_AFTER
         if wanted and self._fetching is None and now - self._tried >= self._cooldown:
             self._fetching = asyncio.create_task(self._fetch())
         if not known and self._fetching is not None:
             await asyncio.wait([self._fetching], timeout=6)
-        if time.monotonic() - self._fetched >= self.USABLE:
+        if time.monotonic() - self._fetched >= self.MAX_AGE:
             retry_after = max(1, math.ceil(self._cooldown))
             raise Refused(503, "the issuer's keys cannot be fetched", retry_after=retry_after)
         if key_id not in self._keys:
@@ -171,7 +171,7 @@ class Verifier:
         self._verified: dict[str, tuple[Grant, float]] = {}
 
     async def verify(self, token: str) -> Grant:
-        """Raises Refused: 401 for a bad token, or 503 while the issuer's keys cannot be had."""
+        """Raises Refused: 401 for a bad token, or 503 while the issuer's keys are unavailable."""
         now = time.time()
         if (seen := self._verified.get(token)) and now < seen[1]:
             return seen[0]
@@ -180,13 +180,13 @@ class Verifier:
         try:
             payload = await self._decode(token)
             claims = msgspec.convert(payload, _Claims)
-            # Claims go into records and upstream calls, so they must be sound JSON.
+            # Claims go into records and upstream calls, so they must be valid JSON.
             msgspec.json.encode(payload)
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError, RecursionError) as error:
             raise _invalid(str(error)[:200]) from None
         if not claims.exp > now:
             raise _invalid("Signature has expired")
-        if claims.exp - now > self._max_lifetime + _SKEW:
+        if claims.exp - now > self._max_lifetime + _CLOCK_SKEW:
             raise _invalid(f"it lasts longer than the {self._max_lifetime:g}s allowed")
         named = claims.scope.split() if isinstance(claims.scope, str) else claims.scope
         grant = Grant(
@@ -197,9 +197,9 @@ class Verifier:
             mode=claims.mode,
             claims=payload,
         )
-        if len(self._verified) >= _REMEMBERED:
+        if len(self._verified) >= _CACHE_SIZE:
             self._verified.clear()
-        self._verified[token] = grant, min(claims.exp, now + _TRUSTED_FOR)
+        self._verified[token] = grant, min(claims.exp, now + _CACHE_SECONDS)
         return grant
 
     async def _decode(self, token: str) -> dict[str, Any]:
@@ -215,12 +215,12 @@ class Verifier:
             algorithms=[algorithm],
             audience=self._audience,
             issuer=self._issuer,
-            leeway=_SKEW,
+            leeway=_CLOCK_SKEW,
             options={"require": ["aud", "sub", "exp", "scope"], "enforce_minimum_key_length": True},
         )
 
 
 def seconds_left(grant: Grant) -> float | None:
-    """How long a verified grant still holds. None if it came from no token."""
+    """Seconds until a verified grant expires. None if it came from no token."""
     expiry = grant.claims.get("exp")
     return None if expiry is None else float(expiry) - time.time()

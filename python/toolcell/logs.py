@@ -39,7 +39,7 @@ def configure_logging(level: int | str = logging.INFO) -> None:
 
 
 def default_to_quiet() -> None:
-    """Left alone, structlog prints every event to standard output, which is not a library's."""
+    """Unconfigured, structlog prints every event to standard output, which a library must not."""
     if not structlog.is_configured():
         structlog.configure(
             wrapper_class=structlog.make_filtering_bound_logger(logging.WARNING),

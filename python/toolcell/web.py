@@ -35,7 +35,7 @@ _STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 _QUERY_FIELDS = ("policy", "session", "mode")
-_NAMED = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
+_FIELD_ERROR = re.compile(r"Object (?:contains unknown|missing required) field `(.*)`", re.DOTALL)
 
 
 class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -151,9 +151,9 @@ def problem(refused: Refused) -> web.Response:
     return response
 
 
-def _encodable(text: str, most: int) -> str:
+def _encodable(text: str, max_length: int) -> str:
     # aiohttp keeps a header's or a path's stray bytes as surrogates, which JSON cannot carry.
-    return text[:most].encode(errors="replace").decode()
+    return text[:max_length].encode(errors="replace").decode()
 
 
 def validation_refusal(error: msgspec.ValidationError) -> Refused:
@@ -162,7 +162,7 @@ def validation_refusal(error: msgspec.ValidationError) -> Refused:
     if not found or text.count("`") % 2:
         text, path = str(error), ""
     path = path.removesuffix("`")
-    if named := _NAMED.fullmatch(text):
+    if named := _FIELD_ERROR.fullmatch(text):
         path += "." + named[1]
         text = "is required" if text.startswith("Object missing") else "is not a known field"
     field = path.removeprefix(".").replace("[...]", "")
@@ -224,7 +224,7 @@ def _fields(document: object) -> Iterable[tuple[str, object]]:
 
 
 def _malformed(text: str, error: msgspec.DecodeError) -> Refused:
-    # msgspec may report half a surrogate pair as truncated input. `json` reads past one.
+    # msgspec may report a lone surrogate as truncated input. `json` accepts one, so it can find it.
     with contextlib.suppress(ValueError, RecursionError):
         for field, value in _fields(json.loads(text) if "\\u" in text else None):
             try:

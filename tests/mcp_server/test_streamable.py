@@ -17,7 +17,7 @@ from tests.mcp_server.wire import (
     rpc,
     text_of,
 )
-from toolcell.mcp_server import streamable, streams
+from toolcell.mcp_server import streamable
 
 YES = {"action": "accept", "content": {"approve": True}}
 
@@ -116,7 +116,7 @@ async def test_a_long_call_keeps_its_connection_busy(stack, monkeypatch):
 
 
 async def test_one_tenant_cannot_hold_every_stream(stack, monkeypatch):
-    monkeypatch.setattr(streams, "MAX_STREAMS_PER_TENANT", 1)
+    monkeypatch.setattr("toolcell.mcp_server.client.MAX_STREAMS_PER_TENANT", 1)
     ours, theirs = (ACCEPT | bearer(token(tenant=name, policy="shop")) for name in "ab")
     async with client(stack.guarded) as http, http.get("/sse", headers=ours):
         assert "Retry-After" in (await refused(http.get("/mcp", headers=ours), 429))["headers"]

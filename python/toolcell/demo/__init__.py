@@ -1,1 +1,1 @@
-"""The main job on bundled tools, with no set-up."""
+"""`toolcell demo`: a tour of the service on bundled tools, with no set-up."""

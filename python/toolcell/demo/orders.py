@@ -152,7 +152,7 @@ def _describe(name: str, arguments: type[Struct]) -> types.Tool:
 
 
 def create_server(open_orders: int = 50_000) -> Server[Any]:
-    """The server. It answers in JSON text, which spares the SDK a model of every row."""
+    """The server. It answers in JSON text, so that the SDK builds no model for each row."""
     book = OrderBook(open_orders)
     tools: dict[str, tuple[type[Struct], Callable[[Any], object]]] = {
         "search": (Search, book.search),

@@ -27,8 +27,8 @@ class DemoError(Exception):
     """A step did not turn out as the demo says."""
 
 
-def _expect(holds: object, what: str, result: Result) -> None:
-    if not holds:
+def _expect(condition: object, what: str, result: Result) -> None:
+    if not condition:
         got = result.error.message if result.error else result.stdout.strip() or result.result
         raise DemoError(f"expected {what}; the run's status is {result.status}: {got}")
 
@@ -76,7 +76,7 @@ class _Tour:
         _expect(result.result == amount, f"refunds of {amount}", result)
         self._say("Server", f"{amount} refunded on {scripts.ORDER}")
 
-    async def main_job(self) -> None:
+    async def overdue_report(self) -> None:
         question = f"Which open orders are over {scripts.DAYS} days overdue, and for how much?"
         self.begin(f"1. {question}", scripts.OVERDUE)
         result, answer = await self._execute(scripts.OVERDUE), overdue_answer()
@@ -107,7 +107,7 @@ class _Tour:
         result = await self._execute(scripts.REFUND, mode="dry_run")
         planned = [call for call in result.calls if call.status == "planned"]
         _expect(result.status == "ok" and len(planned) == 1, "one planned write", result)
-        self._say("Planned", _spelled(planned[0].tool, planned[0].arguments or {}))
+        self._say("Planned", _call_text(planned[0].tool, planned[0].arguments or {}))
         await self._check_refunded("0.00")
 
     async def approval(self) -> None:
@@ -115,7 +115,7 @@ class _Tour:
         result = await self._execute(scripts.REFUND)
         _expect(result.status == "paused" and len(result.pending) == 1, "a pause", result)
         call = result.pending[0]
-        self._say("Waiting", _spelled(call.tool, call.arguments))
+        self._say("Waiting", _call_text(call.tool, call.arguments))
         await self._check_refunded("0.00")
         path = f"/executions/{result.id}/resume"
         result = await self._post(path, decisions=[{"call_id": call.call_id, "approve": True}])
@@ -125,7 +125,7 @@ class _Tour:
         await self._check_refunded("7.50")
 
 
-def _spelled(tool: str, arguments: dict[str, Any]) -> str:
+def _call_text(tool: str, arguments: dict[str, Any]) -> str:
     return f"{tool}({', '.join(f'{name}={value!r}' for name, value in arguments.items())})"
 
 
@@ -151,7 +151,7 @@ async def tour(engine: str = "wasm") -> None:
     async with _service(engine) as url, aiohttp.ClientSession(url) as client:
         steps = _Tour(console, client)
         steps.begin(f"Scripts go to POST {url}/execute, under this policy", scripts.POLICY, "toml")
-        await steps.main_job()
+        await steps.overdue_report()
         await steps.refused_write()
         await steps.runaway()
         await steps.dry_run()

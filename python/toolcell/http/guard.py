@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import structlog
 from aiohttp import hdrs, web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Handler
 
 from toolcell.contract import OWNER, Grant, Refused
 from toolcell.http.options import AUTHORITY, ServeOptions, is_loopback
@@ -12,15 +12,15 @@ from toolcell.service import Toolcell
 from toolcell.web import GRANT, problem
 
 # An orchestrator addresses a replica by its IP, which is in no list of allowed hosts.
-_PROBES = frozenset({"/healthz", "/readyz"})
-_PAGES = frozenset({"/openapi.json", "/console"})
+PROBES = frozenset({"/healthz", "/readyz"})
+_PUBLIC_PAGES = frozenset({"/openapi.json", "/console"})
 _ANONYMOUS = Grant()
 
 log = structlog.get_logger()
 
 
 class Guard:
-    """Decides who a request is from."""
+    """Authenticates requests, and refuses those for another host or from another site."""
 
     def __init__(self, cell: Toolcell, options: ServeOptions) -> None:
         self._cell = cell
@@ -65,30 +65,26 @@ class Guard:
             )
         return grant
 
-    def middleware(self) -> Middleware:
+    @web.middleware
+    async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Checks every route, also those added later, and turns errors into problem+json."""
-
-        @web.middleware
-        async def guarded(request: web.Request, handler: Handler) -> web.StreamResponse:
-            try:
-                self.check_origin(request)
-                path = request.path
-                if path not in _PROBES:
-                    self.check_host(request)
-                    if path not in _PAGES and not path.startswith("/console/"):
-                        request[GRANT] = await self.grant(request)
-                return await handler(request)
-            except (web.HTTPSuccessful, web.HTTPRedirection):
+        try:
+            self.check_origin(request)
+            path = request.path
+            if path not in PROBES:
+                self.check_host(request)
+                if path not in _PUBLIC_PAGES and not path.startswith("/console/"):
+                    request[GRANT] = await self.grant(request)
+            return await handler(request)
+        except (web.HTTPSuccessful, web.HTTPRedirection):
+            raise
+        except Exception as error:
+            if isinstance(error, ConnectionError) and request.transport is None:
                 raise
-            except Exception as error:
-                if isinstance(error, ConnectionError) and request.transport is None:
-                    raise
-                response = _error_response(request, error)
-                if request.writer.output_size:
-                    raise ConnectionError("the response had already begun") from error
-                return response
-
-        return guarded
+            response = _error_response(request, error)
+            if request.writer.output_size:
+                raise ConnectionError("the response had already begun") from error
+            return response
 
 
 def _error_response(request: web.Request, error: Exception) -> web.Response:

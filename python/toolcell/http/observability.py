@@ -1,10 +1,12 @@
-"""`/metrics`, and a span for each request. No label takes its value from a caller or a script."""
+"""Health probes, metrics and request spans. No metric label comes from a caller or a script."""
 
 import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Callable
+from typing import Literal
 
+import msgspec
 from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 from opentelemetry.trace import SpanKind
@@ -19,14 +21,28 @@ from prometheus_client import (
 )
 
 from toolcell import tracing
-from toolcell.contract import Result
+from toolcell.contract import Refused, Result
+from toolcell.http.guard import PROBES, Guard
 from toolcell.policy import CLIENT, Policy
 from toolcell.service import Toolcell
-from toolcell.web import grant_of
+from toolcell.web import grant_of, json_response
 
-_SECONDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
-_PROBES = frozenset({"/healthz", "/readyz"})
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _GAUGE_EVERY = 5.0
+
+
+class Health(msgspec.Struct, frozen=True):
+    """The process is answering."""
+
+    status: Literal["ok"]
+
+
+class Readiness(msgspec.Struct, frozen=True):
+    """Whether runs can start. A tool server that is down fails only the calls to it."""
+
+    status: Literal["ready", "unready"]
+    problems: dict[str, str]
+    servers_down: dict[str, str]
 
 
 class Metrics:
@@ -41,7 +57,7 @@ class Metrics:
 
         def seconds(name: str, about: str, *labels: str) -> Histogram:
             name = f"toolcell_{name}_seconds"
-            return Histogram(name, about, labels, registry=registry, buckets=_SECONDS)
+            return Histogram(name, about, labels, registry=registry, buckets=_BUCKETS)
 
         def gauge(name: str, about: str) -> Gauge:
             return Gauge(f"toolcell_{name}", about, registry=registry, multiprocess_mode="livesum")
@@ -87,7 +103,7 @@ class Metrics:
         for gauge, read in self._gauges.items():
             gauge.set(read())
 
-    async def attached(self, _app: web.Application) -> AsyncIterator[None]:
+    async def lifetime(self, _app: web.Application) -> AsyncIterator[None]:
         async def keep_current() -> None:  # A scrape reaches only one of several workers.
             while True:
                 self._read_gauges()
@@ -110,7 +126,7 @@ class Metrics:
 
     @web.middleware
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path in _PROBES:
+        if request.path in PROBES:
             return await handler(request)
         if "traceparent" not in request.headers:
             return await self._observed(request, handler)
@@ -140,8 +156,31 @@ class Metrics:
                 tracing.describe(span, attributes, str(status) if status >= 500 else None)
 
 
-def mount(app: web.Application, cell: Toolcell) -> None:
+def mount(app: web.Application, cell: Toolcell, guard: Guard) -> None:
+    async def healthz(_request: web.Request) -> web.Response:
+        return json_response(Health("ok"))
+
+    async def may_audit(request: web.Request) -> bool:
+        try:
+            guard.check_host(request)
+            return "audit" in (await guard.grant(request)).scopes
+        except Refused:
+            return False
+
+    async def readyz(request: web.Request) -> web.Response:
+        problems, down = cell.readiness(), cell.servers_down()
+        # This route needs no grant, and the reasons can hold addresses and paths.
+        if (problems or down) and not await may_audit(request):
+            problems, down = dict.fromkeys(problems, "not ready"), dict.fromkeys(down, "down")
+        if not problems:
+            return json_response(Readiness("ready", problems, down))
+        response = json_response(Readiness("unready", problems, down), status=503)
+        response.headers["Retry-After"] = "1"
+        return response
+
+    app.router.add_get("/healthz", healthz)
+    app.router.add_get("/readyz", readyz)
     metrics = Metrics(cell)
     app.middlewares.insert(0, metrics.middleware)
-    app.cleanup_ctx.append(metrics.attached)
+    app.cleanup_ctx.append(metrics.lifetime)
     app.router.add_get("/metrics", metrics.scrape)

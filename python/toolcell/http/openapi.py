@@ -8,8 +8,8 @@ import msgspec
 from aiohttp import web
 
 from toolcell.contract import MAX_SCRIPT, Label, Mode, Request, Result
+from toolcell.http.observability import Health, Readiness
 from toolcell.http.options import ServeOptions
-from toolcell.http.probes import Health, Readiness
 from toolcell.http.runs import Decisions, RecordQuery
 from toolcell.http.tools import Identity, Tools, ToolsQuery
 from toolcell.limits import Limits
@@ -26,7 +26,7 @@ class _Operation(NamedTuple):
     answer: Any = None
     body: Any = None
     query: Any = None
-    also: str | None = None
+    text: str | None = None  # The media type of a response that is not JSON.
     public: bool = False
 
 
@@ -34,7 +34,7 @@ _OBJECT = dict[str, Any]
 _OPERATIONS = {
     "POST /execute": _Operation("execute", "Run a script or a skill.", Result, body=Request),
     "GET /tools": _Operation(
-        "tools", "The tools that the caller may use.", Tools, query=ToolsQuery, also="text/plain"
+        "tools", "The tools that the caller may use.", Tools, query=ToolsQuery, text="text/plain"
     ),
     "GET /whoami": _Operation("whoami", "The caller's grant and policies.", Identity),
     "GET /executions": _Operation("list", "List records, newest first.", Listing, query=Filter),
@@ -46,14 +46,14 @@ _OPERATIONS = {
     "POST /executions/{id}/cancel": _Operation("cancel", "End a running or paused run.", Result),
     "POST /executions/{id}/replay": _Operation("replay", "Run again, calling no tool.", Result),
     "POST /v1/chat/completions": _Operation(
-        "chat", "OpenAI's chat API, with scripts.", _OBJECT, body=_OBJECT, also="text/event-stream"
+        "chat", "OpenAI's chat API, with scripts.", _OBJECT, body=_OBJECT, text="text/event-stream"
     ),
     "GET /v1/models": _Operation("models", "The models behind the bridge.", _OBJECT),
-    "GET /metrics": _Operation("metrics", "Prometheus metrics.", also="text/plain"),
+    "GET /metrics": _Operation("metrics", "Prometheus metrics.", text="text/plain"),
     "GET /healthz": _Operation("health", "Whether the process answers.", Health, public=True),
     "GET /readyz": _Operation("readiness", "Whether runs can start.", Readiness, public=True),
 }
-_SELECTION = {
+_SELECTION_HELP = {
     "policy": "The policy, if several are loaded.",
     "session": "The conversation's id.",
     "mode": "Narrows the run: the narrowest of this, the body's and the grant's applies.",
@@ -91,7 +91,7 @@ def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: 
     def content(kind: Any, media: str = "application/json") -> Schema:
         return {media: {"schema": refs[kind]}} if kind is not None else {}
 
-    answer = content(operation.answer) | (content(str, operation.also) if operation.also else {})
+    answer = content(operation.answer) | (content(str, operation.text) if operation.text else {})
     refusal = content(Problem, "application/problem+json")
     if path.startswith("/v1/"):
         refusal |= content(_OBJECT)
@@ -127,7 +127,7 @@ def _describe(path: str, operation: _Operation, refs: dict[Any, Schema], named: 
     if operation.name in ("execute", "chat"):
         mode = {"type": "string", "enum": list(get_args(Mode))}
         for key, schema in (("policy", refs[Label]), ("session", refs[Label]), ("mode", mode)):
-            about = {"description": _SELECTION[key], "schema": schema}
+            about = {"description": _SELECTION_HELP[key], "schema": schema}
             described["parameters"] += [
                 {"name": key, "in": "query", **about},
                 {"name": f"Toolcell-{key.title()}", "in": "header", **about},

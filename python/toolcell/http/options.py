@@ -24,7 +24,7 @@ def is_loopback(name: str) -> bool:
 class ServeOptions(Struct, frozen=True, kw_only=True):
     """Times are seconds. Raises ValueError for settings that are unsafe or cannot work.
 
-    `model_url` and `model_key` are short for a `bridge` with its defaults.
+    `model_url` and `model_key` are a shorthand for a `bridge` with default settings.
     """
 
     host: str = "127.0.0.1"

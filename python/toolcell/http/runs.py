@@ -43,7 +43,7 @@ class RecordQuery(msgspec.Struct, frozen=True):
     wait: Annotated[float, msgspec.Meta(ge=0, le=MAX_WAIT)] = 0
 
 
-class _NoFields(msgspec.Struct, forbid_unknown_fields=True):
+class _EmptyBody(msgspec.Struct, forbid_unknown_fields=True):
     pass
 
 
@@ -51,7 +51,7 @@ async def _read_request(request: web.Request) -> Request:
     """The body, with the policy, session and mode of the headers or the query. Raises Refused."""
     body = await read_body(request)
     asked = parse_json(body, Request)
-    # In JSON the last of two equal keys wins, and the first could be the dry run.
+    # In JSON the last duplicate key wins, which could turn a dry run into real writes.
     if body.count(b'"mode"') > 1:
         pairs = json.loads(body, object_pairs_hook=list, parse_int=str)
         if len({str(value) for key, value in pairs if key == "mode"}) > 1:
@@ -99,11 +99,11 @@ def _refuse_mode(request: web.Request) -> None:
         raise Refused(400, f"{problem}; leave it out to go ahead", field="mode")
 
 
-def _action(act: Callable[..., Awaitable[Result]]) -> Handler:
+def _action_handler(act: Callable[..., Awaitable[Result]]) -> Handler:
     async def handler(request: web.Request) -> web.Response:
         _refuse_mode(request)
         if request.body_exists:
-            await read_json(request, _NoFields)
+            await read_json(request, _EmptyBody)
         return json_response(await act(_run_id(request), grant=grant_of(request)))
 
     return handler
@@ -146,6 +146,6 @@ def mount(app: web.Application, cell: Toolcell) -> None:
     app.router.add_get("/executions", listing)
     app.router.add_get("/executions/{id}", record)
     app.router.add_post("/executions/{id}/resume", resume)
-    app.router.add_post("/executions/{id}/apply", _action(cell.apply))
-    app.router.add_post("/executions/{id}/cancel", _action(cell.cancel))
-    app.router.add_post("/executions/{id}/replay", _action(cell.replay))
+    app.router.add_post("/executions/{id}/apply", _action_handler(cell.apply))
+    app.router.add_post("/executions/{id}/cancel", _action_handler(cell.cancel))
+    app.router.add_post("/executions/{id}/replay", _action_handler(cell.replay))

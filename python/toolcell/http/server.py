@@ -1,4 +1,4 @@
-"""Listen, and stop without dropping a run that has begun."""
+"""Assemble the routes, listen on a port, and shut down without dropping a run in progress."""
 
 import asyncio
 import contextlib
@@ -10,16 +10,97 @@ import structlog
 from aiohttp import web
 from yarl import URL
 
-from toolcell.http.app import create_app
-from toolcell.http.connection import HttpConnection
+from toolcell import bridge, console, mcp_server
+from toolcell.contract import Refused
+from toolcell.http import observability, openapi, runs, tools
+from toolcell.http.guard import Guard
 from toolcell.http.options import ServeOptions
 from toolcell.service import Toolcell
+from toolcell.web import BODY_TIMEOUT, MAX_BODY, problem
 
-# Time for the last answers to be written once the runs have ended.
+MAX_HEADER = 8190
+# Time for the last responses to be written once the runs have ended.
 _FLUSH = 2.0
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 log = structlog.get_logger()
+
+
+def create_app(cell: Toolcell, options: ServeOptions) -> web.Application:
+    """The service's routes over a started `cell`, which the caller closes."""
+    guard = Guard(cell, options)
+    app = web.Application(
+        middlewares=[guard.middleware],
+        client_max_size=MAX_BODY,
+        handler_args={"handler_cancellation": True, "auto_decompress": False},
+    )
+    app[BODY_TIMEOUT] = options.read_timeout
+    runs.mount(app, cell)
+    tools.mount(app, cell)
+    observability.mount(app, cell, guard)
+    mcp_server.mount(app, cell)
+    if (bridge_options := options.bridge_options()) is not None:
+        bridge.mount(app, cell, bridge_options)
+    console.mount(app)
+    openapi.mount(app, options)
+    return app
+
+
+class HttpConnection(web.RequestHandler):
+    """A connection with a deadline for its headers, and a JSON error for invalid HTTP.
+
+    aiohttp alone would let headers trickle in for as long as a connection may stay idle.
+    """
+
+    __slots__ = ("_deadline", "_header_timeout")
+
+    def __init__(self, server: web.Server, options: ServeOptions) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=options.keepalive,
+            lingering_time=options.read_timeout,
+            max_line_size=MAX_HEADER,
+            max_field_size=MAX_HEADER,
+            auto_decompress=False,
+            access_log=None,  # type: ignore[arg-type]
+        )
+        self._header_timeout = options.read_timeout
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._waiter is None or self._waiter.done():
+            self._cancel_deadline()
+        elif data and self._deadline is None:
+            self._deadline = self._loop.call_later(self._header_timeout, self.force_close)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._cancel_deadline()
+        super().connection_lost(exc)
+
+    def _cancel_deadline(self) -> None:
+        if self._deadline is not None:
+            self._deadline.cancel()
+            self._deadline = None
+
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        if isinstance(exc, ConnectionError):
+            raise exc
+        # aiohttp fails to encode its own refusal of an `Expect` header that is not UTF-8.
+        if status >= 500 and not isinstance(exc, UnicodeError):
+            return super().handle_error(request, status, exc, message)
+        # aiohttp's own answer and log line quote the request, which may hold a token.
+        detail = f"the request is not valid HTTP, or has a line over {MAX_HEADER} bytes"
+        response = problem(Refused(400, detail))
+        response.force_close()
+        return response
 
 
 class _Listener:
@@ -47,14 +128,14 @@ class _Listener:
         host, port = self._socket.sockets[0].getsockname()[:2]
         return str(URL.build(scheme="http", host=host, port=port))
 
-    def hang_up(self) -> None:
+    def abort_connections(self) -> None:
         for connection in self._server.connections:
             if connection.transport is not None:
                 connection.transport.abort()
 
     async def close(self, grace: float) -> None:
         self._socket.close()
-        deadline = asyncio.get_running_loop().call_later(grace, self.hang_up)
+        deadline = asyncio.get_running_loop().call_later(grace, self.abort_connections)
         try:
             await self._runner.cleanup()
         finally:
@@ -63,7 +144,7 @@ class _Listener:
 
 @contextlib.asynccontextmanager
 async def listening(cell: Toolcell, options: ServeOptions) -> AsyncIterator[str]:
-    """Serve a started `cell` for the length of the block, and give its URL. Raises OSError."""
+    """Serve a started `cell` during the block, and yield its URL. Raises OSError."""
     listener = _Listener(cell, options)
     url = await listener.open()
     try:
@@ -83,13 +164,13 @@ async def serve(
     listener = _Listener(cell, options)
     url = await listener.open()
     stop = asyncio.Event()
-    hurried: asyncio.Task[None] | None = None
+    forced_stop: asyncio.Task[None] | None = None
 
     def on_signal() -> None:
-        nonlocal hurried
-        if stop.is_set() and hurried is None:
-            hurried = loop.create_task(cell.drain(0))
-            loop.call_later(_FLUSH, listener.hang_up)
+        nonlocal forced_stop
+        if stop.is_set() and forced_stop is None:
+            forced_stop = loop.create_task(cell.drain(0))
+            loop.call_later(_FLUSH, listener.abort_connections)
         stop.set()
 
     for number in _SIGNALS:
@@ -106,7 +187,7 @@ async def serve(
         await cell.drain(options.drain)
     finally:
         await listener.close(max(deadline - time.monotonic(), _FLUSH))
-        if hurried is not None:
-            await hurried
+        if forced_stop is not None:
+            await forced_stop
         for number in _SIGNALS:
             loop.remove_signal_handler(number)

@@ -10,7 +10,7 @@ from toolcell.contract import Refused
 from toolcell.web import json_response, parse_json, read_body
 
 
-class Message(msgspec.Struct, frozen=True):
+class RpcMessage(msgspec.Struct, frozen=True):
     """A request, a notification, or an answer to a request of ours."""
 
     jsonrpc: Literal["2.0"]
@@ -29,35 +29,37 @@ class Message(msgspec.Struct, frozen=True):
         return request_id if type(request_id) in (int, str) else None
 
 
-def failure(request_id: int | str | None, error: types.ErrorData) -> dict[str, Any]:
+def error_reply(request_id: int | str | None, error: types.ErrorData) -> dict[str, Any]:
     body = error.model_dump(mode="json", exclude_none=True)
     return {"jsonrpc": "2.0", "id": request_id, "error": body}
 
 
-def rejection(
+def bad_request(
     request_id: int | str | None, code: int, message: str, data: object = None
 ) -> web.Response:
     """A 400 in the form that MCP clients read."""
     error = types.ErrorData(code=code, message=message, data=data)
-    return json_response(failure(request_id, error), status=400)
+    return json_response(error_reply(request_id, error), status=400)
 
 
-async def read_message(request: web.Request) -> Message | web.Response:
+async def read_message(request: web.Request) -> RpcMessage | web.Response:
     """The posted message, or a 400 response if the body is not one. Raises Refused."""
     body = await read_body(request)
     try:
         document = parse_json(body, object)
     except Refused as refused:
         shown = str(refused).encode(errors="replace").decode()
-        return rejection(None, types.PARSE_ERROR, shown)
+        return bad_request(None, types.PARSE_ERROR, shown)
     try:
-        message = msgspec.convert(document, Message)
+        message = msgspec.convert(document, RpcMessage)
     except msgspec.ValidationError as error:
-        return rejection(None, types.INVALID_REQUEST, f"Send one JSON-RPC message: {error!s:.200}")
+        return bad_request(
+            None, types.INVALID_REQUEST, f"Send one JSON-RPC message: {error!s:.200}"
+        )
     if message.method is None:
         valid = (message.result is None) != (message.error is None)
     else:
         valid = message.id is not None or message.method.startswith("notifications/")
     if not valid:
-        return rejection(message.id, types.INVALID_REQUEST, "A request needs a method and an id.")
+        return bad_request(message.id, types.INVALID_REQUEST, "A request needs a method and an id.")
     return message

@@ -18,9 +18,15 @@ from pydantic import ValidationError
 from toolcell.caller import narrowest
 from toolcell.contract import Grant, Refused
 from toolcell.grants import seconds_left
-from toolcell.mcp_server.client import McpClient, caller_of, fingerprint
-from toolcell.mcp_server.messages import Message, read_message, rejection
-from toolcell.mcp_server.streams import LIST_CHANGED, PING_EVERY, OpenStreams
+from toolcell.mcp_server.client import (
+    LIST_CHANGED,
+    PING_EVERY,
+    McpClient,
+    OpenStreams,
+    caller_of,
+    fingerprint,
+)
+from toolcell.mcp_server.messages import RpcMessage, bad_request, read_message
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.web import EventStream, grant_of, mode_of
 
@@ -46,8 +52,8 @@ class _SseSession:
     def _on_initialized(self) -> None:
         self._initialized = True
 
-    def accept(self, grant: Grant, message: Message, checked: types.JSONRPCMessage) -> None:
-        """Raises Refused."""
+    def accept(self, grant: Grant, message: RpcMessage, checked: types.JSONRPCMessage) -> None:
+        """Queue a posted message for the SDK. Raises Refused."""
         asked = (
             None if message.method is None or message.id is None else coerce_request_id(message.id)
         )
@@ -73,15 +79,15 @@ class _SseSession:
         )
         with replies, outgoing:
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._relay, outgoing)
+                tasks.start_soon(self._send_replies, outgoing)
                 tasks.start_soon(dispatch, tool.server, self._posted, replies)
                 try:
-                    await self._announce(changes)
+                    await self._notify_changes(changes)
                 finally:
                     self.open = False
                 tasks.cancel_scope.cancel()
 
-    async def _announce(self, changes: AsyncIterator[None]) -> None:
+    async def _notify_changes(self, changes: AsyncIterator[None]) -> None:
         async for _ in changes:
             if self._initialized:
                 await self._stream.send(LIST_CHANGED)
@@ -94,7 +100,7 @@ class _SseSession:
         self._posts.close()
         self._posted.close()
 
-    async def _relay(self, outgoing: MemoryObjectReceiveStream[SessionMessage]) -> None:
+    async def _send_replies(self, outgoing: MemoryObjectReceiveStream[SessionMessage]) -> None:
         async for item in outgoing:
             message = item.message
             await self._stream.send(message.model_dump(by_alias=True, exclude_unset=True))
@@ -148,7 +154,7 @@ class LegacySse:
         if session is None or not session.open or session.owner != fingerprint(grant):
             raise Refused(404, "names no stream that this grant opened", field="session_id")
         _check_options(request, session.caller)
-        if not isinstance(message, Message):
+        if not isinstance(message, RpcMessage):
             return message
         fields = msgspec.structs.asdict(message)
         try:
@@ -156,6 +162,6 @@ class LegacySse:
                 {name: value for name, value in fields.items() if value is not None}
             )
         except ValidationError:
-            return rejection(None, types.INVALID_REQUEST, "This is not a JSON-RPC message.")
+            return bad_request(None, types.INVALID_REQUEST, "This is not a JSON-RPC message.")
         session.accept(grant, message, checked)
         return web.Response(status=202)

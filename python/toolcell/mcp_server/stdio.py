@@ -7,8 +7,7 @@ from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
 
 from toolcell.contract import OWNER, Grant
-from toolcell.mcp_server.client import McpClient
-from toolcell.mcp_server.streams import LIST_CHANGED
+from toolcell.mcp_server.client import LIST_CHANGED, McpClient
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.service import Toolcell
 from toolcell.web import checked_label
@@ -32,13 +31,13 @@ async def serve_stdio(
         anyio.create_task_group() as tasks,
     ):
 
-        async def announce() -> None:
+        async def notify_changes() -> None:
             # A 2026 client never sets this: it asks for notifications with `subscriptions/listen`.
             await initialized.wait()
             async for _ in changes:
                 await outgoing.send(SessionMessage(types.JSONRPCNotification(**LIST_CHANGED)))
 
-        tasks.start_soon(announce)
+        tasks.start_soon(notify_changes)
         await serve_dual_era_loop(
             tool.server, incoming, outgoing, lifespan_state=caller, init_options=tool.handshake
         )

@@ -5,30 +5,131 @@ notifications. So the HTTP framing is here, and the SDK checks and dispatches ea
 session id is not stored: it says whether the client shows forms, and scopes its request ids.
 """
 
+import asyncio
 import contextlib
 import secrets
+from collections.abc import Mapping
 from typing import Any
 
 import anyio
+import msgspec
 from aiohttp import hdrs, web
-from mcp import types
+from mcp import MCPError, types
 from mcp.server.connection import Connection
 from mcp.server.runner import ServerRunner, modern_error_data
 from mcp.shared import inbound
+from mcp.shared.exceptions import NoBackChannelError
+from mcp.shared.transport_context import TransportContext
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
-from toolcell.contract import Refused
-from toolcell.mcp_server.channel import AnswerRelay, RequestChannel
-from toolcell.mcp_server.client import McpClient, caller_of, fingerprint
-from toolcell.mcp_server.messages import Message, failure, read_message, rejection
-from toolcell.mcp_server.questions import can_ask
-from toolcell.mcp_server.streams import LIST_CHANGED, PING_EVERY, OpenStreams
+from toolcell.contract import Grant, Refused
+from toolcell.mcp_server.client import (
+    LIST_CHANGED,
+    PING_EVERY,
+    McpClient,
+    OpenStreams,
+    caller_of,
+    fingerprint,
+)
+from toolcell.mcp_server.elicitation import supports_forms
+from toolcell.mcp_server.messages import RpcMessage, bad_request, error_reply, read_message
 from toolcell.mcp_server.tool import ExecutePython
+from toolcell.store import Store, StoreError
 from toolcell.web import EventStream, json_response, label
 
+MAX_ANSWER = 4096
+_POLL_EVERY = 0.5
+_ANSWER_TTL = 60
 _SESSION = "Mcp-Session-Id"
 _VERSION = "Mcp-Protocol-Version"
 _SHOWS_FORMS = "forms."
+
+
+class AnswerRelay:
+    """Carries a client's answer to the request that waits for it, on this replica or another."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._waiting: dict[str, asyncio.Future[bytes]] = {}
+
+    async def deliver(self, grant: Grant, session: str | None, answer: RpcMessage) -> None:
+        """Raises Refused."""
+        key = fingerprint(grant, "mcp answer", session, answer.id)
+        result = msgspec.json.encode(answer.result)
+        if len(result) > MAX_ANSWER:
+            raise Refused(413, f"is larger than {MAX_ANSWER} bytes", field="result")
+        if waiter := self._waiting.pop(key, None):
+            waiter.set_result(result)
+            return
+        try:
+            await self._store.remember(key, result, _ANSWER_TTL)
+        except StoreError:
+            raise Refused(503, "the store is unavailable", retry_after=1) from None
+
+    async def ask(
+        self, grant: Grant, session: str | None, stream: EventStream, request: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Send a request down `stream` and wait for its result. Raises MCPError."""
+        request_id = secrets.token_urlsafe(16)
+        key = fingerprint(grant, "mcp answer", session, request_id)
+        waiter = self._waiting[key] = asyncio.get_running_loop().create_future()
+        try:
+            await stream.send({"jsonrpc": "2.0", "id": request_id, **request})
+            while not waiter.done():
+                await asyncio.wait([waiter], timeout=_POLL_EVERY)
+                with contextlib.suppress(StoreError):
+                    stored = {} if waiter.done() else await self._store.recall([key])
+                    if stored.get(key) and self._waiting.pop(key, None):
+                        waiter.set_result(stored[key][0])
+        finally:
+            self._waiting.pop(key, None)
+        result: dict[str, Any] | None = msgspec.json.decode(waiter.result())
+        if result is None:
+            raise MCPError(types.INTERNAL_ERROR, "The client answered with an error.")
+        return result
+
+
+class RequestChannel:
+    """The SDK's `DispatchContext` for one request. Without a relay it only sends notifications."""
+
+    message_metadata = None
+
+    def __init__(
+        self,
+        request_id: int | str | None,
+        stream: EventStream,
+        grant: Grant,
+        session: str | None,
+        relay: AnswerRelay | None,
+    ) -> None:
+        self.request_id = request_id
+        self.can_send_request = relay is not None
+        self.transport = TransportContext(
+            kind="streamable-http", can_send_request=self.can_send_request
+        )
+        self.cancel_requested = anyio.Event()
+        self._stream = stream
+        self._grant = grant
+        self._session = session
+        self._relay = relay
+
+    async def send_raw_request(
+        self, method: str, params: Mapping[str, Any] | None, opts: object = None
+    ) -> dict[str, Any]:
+        if self._relay is None:
+            raise NoBackChannelError(method)
+        request = {"method": method, "params": params or {}}
+        return await self._relay.ask(self._grant, self._session, self._stream, request)
+
+    async def notify(
+        self, method: str, params: Mapping[str, Any] | None, opts: object = None
+    ) -> None:
+        await self._stream.send({"jsonrpc": "2.0", "method": method, "params": params or {}})
+
+    async def progress(
+        self, progress: float, total: float | None = None, message: str | None = None
+    ) -> None:
+        """The protocol leaves progress optional, and a script has none to report."""
 
 
 def _accepts_events(request: web.Request) -> bool:
@@ -36,7 +137,7 @@ def _accepts_events(request: web.Request) -> bool:
     return "text/event-stream" in accept or "*/*" in accept
 
 
-class Streamable:
+class StreamableHttp:
     """The handlers of `/mcp`."""
 
     def __init__(self, tool: ExecutePython, streams: OpenStreams) -> None:
@@ -48,9 +149,7 @@ class Streamable:
     async def get(self, request: web.Request) -> web.StreamResponse:
         """The stream on which pre-2026 clients wait for notifications."""
         caller = caller_of(self._tool.cell, request)
-        if (
-            label(request, _VERSION) or LATEST_HANDSHAKE_VERSION
-        ) not in HANDSHAKE_PROTOCOL_VERSIONS:
+        if label(request, _VERSION) not in (None, *HANDSHAKE_PROTOCOL_VERSIONS):
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         if "text/event-stream" not in request.headers.get(hdrs.ACCEPT, ""):
             raise Refused(406, "must be text/event-stream: this is an MCP endpoint", field="Accept")
@@ -65,19 +164,19 @@ class Streamable:
         caller = caller_of(self._tool.cell, request)
         version = label(request, _VERSION)
         message = await read_message(request)
-        if not isinstance(message, Message):
+        if not isinstance(message, RpcMessage):
             return message
         if version is None or version in HANDSHAKE_PROTOCOL_VERSIONS:
             return await self._legacy(request, caller, message, version)
         return await self._modern(request, caller, message, version)
 
     async def _modern(
-        self, request: web.Request, caller: McpClient, message: Message, version: str
+        self, request: web.Request, caller: McpClient, message: RpcMessage, version: str
     ) -> web.StreamResponse:
         if message.method is None:
-            return rejection(None, types.INVALID_REQUEST, "This protocol takes no responses.")
+            return bad_request(None, types.INVALID_REQUEST, "This protocol takes no responses.")
         if twice := inbound.find_duplicated_routing_header(request.headers.items()):
-            return rejection(message.id, types.HEADER_MISMATCH, f"{twice} was sent twice.")
+            return bad_request(message.id, types.HEADER_MISMATCH, f"{twice} was sent twice.")
         route = (
             inbound.unsupported_protocol_version_rejection(version)
             if message.id is None
@@ -88,7 +187,7 @@ class Streamable:
         if route is None:
             return web.Response(status=202)
         if isinstance(route, inbound.InboundLadderRejection):
-            return rejection(message.id, route.code, route.message, route.data)
+            return bad_request(message.id, route.code, route.message, route.data)
         connection = Connection.from_envelope(version, route.client_info, route.client_capabilities)
         streaming = _accepts_events(request)
         with contextlib.ExitStack() as held:
@@ -105,7 +204,7 @@ class Streamable:
         return json_response(reply, status=404 if unknown else 200)
 
     async def _legacy(
-        self, request: web.Request, caller: McpClient, message: Message, version: str | None
+        self, request: web.Request, caller: McpClient, message: RpcMessage, version: str | None
     ) -> web.StreamResponse:
         session = label(request, _SESSION)
         if message.method is None:
@@ -142,17 +241,21 @@ class Streamable:
                 return await stream.send(reply)
         response = json_response(reply)
         if opening and "result" in reply:
-            prefix = _SHOWS_FORMS if can_ask(connection.client_capabilities) else ""
+            prefix = _SHOWS_FORMS if supports_forms(connection.client_capabilities) else ""
             response.headers[_SESSION] = prefix + secrets.token_hex(16)
         return response
 
     async def _dispatch(
-        self, caller: McpClient, connection: Connection, channel: RequestChannel, message: Message
+        self,
+        caller: McpClient,
+        connection: Connection,
+        channel: RequestChannel,
+        message: RpcMessage,
     ) -> dict[str, Any]:
         tool = self._tool
         runner = ServerRunner(tool.server, connection, caller, init_options=tool.handshake)
         try:
             result = await runner.on_request(channel, message.method or "", message.params)
         except Exception as error:
-            return failure(message.id, modern_error_data(error))
+            return error_reply(message.id, modern_error_data(error))
         return {"jsonrpc": "2.0", "id": message.id, "result": result}

@@ -14,9 +14,8 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from toolcell.contract import Refused, Result
-from toolcell.mcp_server.client import Context, McpClient
-from toolcell.mcp_server.questions import can_ask, decisions, questions
-from toolcell.mcp_server.streams import ToolChanges
+from toolcell.mcp_server.client import Context, McpClient, ToolChanges
+from toolcell.mcp_server.elicitation import approval_forms, decisions_from, supports_forms
 from toolcell.service import Toolcell, render
 from toolcell.web import checked_label, checked_run_id, validation_refusal
 
@@ -76,30 +75,30 @@ class ExecutePython:
         if params.name != NAME:
             raise MCPError(types.INVALID_PARAMS, f"The only tool is {NAME}(code).")
         caller = context.lifespan_context
-        asking = can_ask(context.session.client_capabilities)
+        asking = supports_forms(context.session.client_capabilities)
         modern = context.protocol_version in MODERN_PROTOCOL_VERSIONS
         try:
             if modern and params.request_state is not None:
                 answers = params.input_responses or {}
                 run_id = checked_run_id(params.request_state)
-                result, settled = await self._confirm(caller, run_id, answers)
-                asking = asking and settled
+                result, all_decided = await self._confirm(caller, run_id, answers)
+                asking = asking and all_decided
             else:
                 result = await self._execute(caller, params.arguments or {})
         except Refused as refused:
             wait = f" Try again in {refused.retry_after}s." if refused.retry_after else ""
-            return _text(f"Error: {refused}.{wait}", failed=True)
-        while asking and (forms := questions(result)):
+            return _text_result(f"Error: {refused}.{wait}", failed=True)
+        while asking and (forms := approval_forms(result)):
             if modern:
                 asks = {key: types.ElicitRequest(params=form) for key, form in forms.items()}
                 return types.InputRequiredResult(input_requests=dict(asks), request_state=result.id)
             try:
-                replies = await _ask(context, forms)
+                replies = await _show_forms(context, forms)
                 result, asking = await self._confirm(caller, result.id, replies)
             except Refused:
                 # The run may have written, so report its result and not this error.
                 break
-        answer = _text(render(result), failed=result.status == "error")
+        answer = _text_result(render(result), failed=result.status == "error")
         answer.meta = {"toolcell/run": {"id": result.id, "status": result.status}}
         return answer
 
@@ -119,13 +118,13 @@ class ExecutePython:
         grant = caller.current_grant()
         for call_id in answers:
             checked_label(call_id, "inputResponses")
-        if decided := decisions(answers):
+        if decided := decisions_from(answers):
             if caller.mode != "write":
                 caller.check_resume(await self.cell.get(run_id, grant=grant))
             try:
-                result = await _cancelled_once(self.cell.confirm(run_id, decided, grant=grant))
+                result = await _shield_cleanup(self.cell.confirm(run_id, decided, grant=grant))
             except Refused as refused:
-                # An approver, an expiry or an earlier copy of this answer came first.
+                # 409: an approver or a duplicate answer already decided, or the run expired.
                 if refused.status != 409:
                     raise
             else:
@@ -152,15 +151,15 @@ class ExecutePython:
 
 
 async def _initialized(context: Context, _params: object) -> None:
-    if tell := context.lifespan_context.on_initialized:
-        tell()
+    if callback := context.lifespan_context.on_initialized:
+        callback()
 
 
-def _text(text: str, *, failed: bool) -> types.CallToolResult:
+def _text_result(text: str, *, failed: bool) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], is_error=failed)
 
 
-async def _ask(
+async def _show_forms(
     context: Context, forms: dict[str, types.ElicitRequestFormParams]
 ) -> dict[str, types.ElicitResult]:
     """Show the forms one by one. If one is dismissed or fails, the rest count as dismissed."""
@@ -178,7 +177,7 @@ async def _ask(
     return answers
 
 
-async def _cancelled_once(work: Coroutine[Any, Any, Result]) -> Result:
+async def _shield_cleanup(work: Coroutine[Any, Any, Result]) -> Result:
     """Cancel `work` only once. The SDK cancels every await, which would interrupt its cleanup."""
     task = asyncio.create_task(work)
     try:

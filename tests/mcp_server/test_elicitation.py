@@ -3,7 +3,7 @@ from mcp import types
 
 from tests.http.stack import REFUND
 from tests.mcp_server.clients import EMAIL, TRANSPORTS, YES, User, connect, run
-from toolcell.mcp_server.questions import MAX_QUESTION
+from toolcell.mcp_server.elicitation import MAX_FORM_TEXT
 
 NO = types.ElicitResult(action="decline")
 DISMISS = types.ElicitResult(action="cancel")
@@ -50,7 +50,7 @@ async def test_only_a_plain_yes_approves(stack, transport):
         ([DISMISS], EMAIL),
         (None, EMAIL),
         ([], REFUND),
-        ([], f"mcp.shop.send_email(to='a', body='x' * {MAX_QUESTION})"),
+        ([], f"mcp.shop.send_email(to='a', body='x' * {MAX_FORM_TEXT})"),
     ],
     ids=["dismissed", "client shows no forms", "needs an approver", "too long to show"],
 )
