@@ -1,6 +1,6 @@
 import pytest
 
-from toolcell.catalog.parameters import Misfit, Parameters
+from toolcell.catalog.tool import Misfit, Parameters
 
 NUMBER, INTEGER, STRING = ({"type": name} for name in ("number", "integer", "string"))
 

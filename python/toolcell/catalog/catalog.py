@@ -1,24 +1,80 @@
-"""Everything that one caller may call, and the way from a script's name to its tool."""
+"""Everything that one caller may call, and which tool a name in a script refers to."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import Literal
 
 import msgspec
 
 from toolcell.catalog import reference
-from toolcell.catalog.errors import Cause, NoSuchTool
-from toolcell.catalog.names import MAX_NAME, Spellings, closest, may_be_bare
+from toolcell.catalog.names import MAX_NAME, Spellings, closest, may_be_bare, plain
 from toolcell.catalog.search import SearchIndex
-from toolcell.catalog.shelf import Shelf
 from toolcell.catalog.stubs import write_stubs
-from toolcell.catalog.text import plain
 from toolcell.catalog.tool import Entry, Offer, Routine, Tool
 from toolcell.contract import Skill, ToolSpec, Via
-from toolcell.policy import Policy
+from toolcell.policy import Policy, withheld
+
+Cause = Literal["denied", "missing", "ambiguous", "down"]
+
 
 _CLIENT = "client"
 _MAX_MATCHES = 50
+
+
+class NoSuchTool(Exception):
+    """A name leads to no tool that may be called. `server` and `tool` are a best effort."""
+
+    def __init__(
+        self, message: str, *, cause: Cause, server: str, tool: str, hint: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.server = server
+        self.tool = tool
+        self.hint = hint
+
+
+class Shelf:
+    """`python` is the server's Python name, if it has one."""
+
+    def __init__(
+        self, policy: Policy, server: str, python: str | None, listing: Sequence[ToolSpec]
+    ) -> None:
+        self.specs: dict[str, ToolSpec] = {}
+        for spec in sorted(listing, key=lambda spec: spec.name):
+            if 0 < len(spec.name) <= MAX_NAME:
+                self.specs.setdefault(spec.name, spec)
+        # Denied tools take part, so that a denied name never leads to an allowed look-alike.
+        self.spellings = Spellings(self.specs)
+        self.tools: dict[str, Tool] = {}
+        self.withheld: dict[str, str] = {}
+        for name, spec in self.specs.items():
+            if (rule := policy.rule(server, name)) is None:
+                continue
+            if reason := withheld(policy, server, spec):
+                self.withheld[name] = reason
+                continue
+            spelled = self.spellings.python.get(name)
+            path = f"{python}.{spelled}" if python and spelled else None
+            self.tools[name] = Tool(server, spec, rule, path)
+
+    def wire(self, name: str) -> str | None:
+        """The listed name that a wire name or a Python name stands for."""
+        return name if name in self.specs else self.spellings.wire.get(name)
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers the order of parameters too, since positional arguments follow it."""
+        digest = hashlib.sha256()
+        for tool in self.tools.values():
+            digest.update(json.dumps([tool.name, tool.path]).encode())
+            try:
+                digest.update(json.dumps(msgspec.structs.astuple(tool.spec), default=str).encode())
+            except (RecursionError, ValueError):
+                digest.update(json.dumps([p.wire for p in tool.parameters.listed]).encode())
+        return digest.hexdigest()
 
 
 class Catalog:

@@ -1,4 +1,4 @@
-"""How a server's names are spelled in Python, and which name a misspelling meant."""
+"""A server's names and text, which are untrusted: how to spell them in Python and show them."""
 
 import builtins
 import difflib
@@ -16,6 +16,22 @@ _OURS = "mcp actions skills toolcell inputs asyncio json call_tool paginate Tool
 _ELSEWHERE = "_ copyright credits exit help license quit PythonFinalizationError"
 _RESERVED = frozenset([*dir(builtins), *_OURS.split(), *_ELSEWHERE.split()])
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+
+
+def plain(text: str, width: int) -> str:
+    """One printable line of at most `width` characters."""
+    head = text[: width * 4]
+    line = " ".join(head.split())
+    if not line.isprintable():
+        line = " ".join("".join(c if c.isprintable() else " " for c in line).split())
+    if len(line) > width or len(head) < len(text):
+        return line[: width - 1].rstrip() + "…"
+    return line
+
+
+def quoted(text: str, width: int = 60) -> str:
+    """A Python string literal, with whatever is unprintable escaped."""
+    return repr(text if len(text) <= width else text[: width - 1] + "…")
 
 
 def python_name(wire: str) -> str:

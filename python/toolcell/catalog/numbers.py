@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from toolcell.catalog.effort import Schema, table
+from toolcell.catalog.schemas import Schema, table
 from toolcell.catalog.types import flatten
 
 # No leading zeros: "007" is an id.

@@ -4,14 +4,16 @@ Results are opened as `msgspec.Raw`, so items are skipped over and never rebuilt
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from toolcell.catalog.names import fold
-from toolcell.catalog.parameters import Parameters
 from toolcell.catalog.types import ANY, Type
+
+if TYPE_CHECKING:
+    from toolcell.catalog.tool import Parameters
 
 Members = dict[str, Raw]
 
@@ -100,7 +102,7 @@ class Control(Struct, frozen=True):
 class Controls:
     """A tool's paging parameters, by convention."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: "Parameters") -> None:
         self.named: dict[str, Control] = {}
         for p in parameters.listed:
             first = 0 if p.schema.get("default", p.schema.get("minimum")) == 0 else 1

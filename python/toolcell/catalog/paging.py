@@ -9,18 +9,18 @@ import msgspec
 from msgspec import Raw, Struct
 
 from toolcell.catalog import pages
-from toolcell.catalog.errors import PagingError
-from toolcell.catalog.names import fold
+from toolcell.catalog.names import fold, plain, quoted
 from toolcell.catalog.pages import Control, Members, whole_number
-from toolcell.catalog.text import plain, quoted
 from toolcell.catalog.tool import Tool
-
-__all__ = ["PagingError", "Survey", "split_options", "survey", "turn_page"]
 
 _NAMES = ("items_key", "next_key", "more_key", "cursor_param", "page_param", "offset_param")
 _BEFORE = "_page_before"
 _OPTIONS = frozenset({*_NAMES, "max_pages", _BEFORE})
 _AFTER_AN_ID = ("startingafter", "afterid", "startafter", "after")
+
+
+class PagingError(Exception):
+    """`paginate` cannot tell where the items or the next page are."""
 
 
 class Survey(Struct, frozen=True):

@@ -4,10 +4,8 @@ import json
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
-from toolcell.catalog.names import words
-from toolcell.catalog.parameters import Parameter
-from toolcell.catalog.text import plain, size, summary
-from toolcell.catalog.tool import Offer, Tool
+from toolcell.catalog.names import plain, words
+from toolcell.catalog.tool import Offer, Parameter, Tool
 from toolcell.catalog.types import Type, key_name, literal
 from toolcell.policy import Policy
 
@@ -24,9 +22,25 @@ _MONTY = (
 )
 
 
+def _summary(text: str, width: int) -> str:
+    """As `plain`, but cut after a sentence or a word."""
+    line = plain(text, width)
+    if not line.endswith("…"):
+        return line
+    stop = line.rfind(". ")
+    if stop < width // 5:
+        stop = line.rfind(" ")
+    return line[:stop] + "…" if stop > 0 else line
+
+
+def _size(text: str) -> int:
+    """UTF-8 bytes, which follow tokens more closely than characters do."""
+    return len(text.encode())
+
+
 def line(offer: Offer) -> str:
     """One line. A server's prose comes last, behind `#`, so it cannot pose as anything else."""
-    about = summary(offer.description, 160)
+    about = _summary(offer.description, 160)
     return f"{offer.signature}{offer.mark}{' # ' if about else ''}{about}"
 
 
@@ -35,7 +49,7 @@ def whole(offers: Sequence[Offer], budget: int) -> str | None:
     lines = []
     for offer in offers:
         lines.append(line(offer))
-        budget -= size(lines[-1]) + 1
+        budget -= _size(lines[-1]) + 1
         if budget < -1:
             return None
     return "\n".join(lines) or "No tools are available."
@@ -58,7 +72,7 @@ def _names(group: str, offers: Sequence[Offer]) -> str:
 def _topics(group: str, offers: Sequence[Offer], room: int) -> str:
     writes = sum("write" in offer.mark for offer in offers)
     text = f"{group}: {len(offers)} tools{f' ({writes} write)' if writes else ''}, about"
-    if size(text) > room:
+    if _size(text) > room:
         return f"{group}: {len(offers)} tools"
     counts = Counter(word for offer in offers for word in words(offer.name[:80]))
     for word in counts.keys() & {f"{word}s" for word in counts}:
@@ -66,7 +80,7 @@ def _topics(group: str, offers: Sequence[Offer], room: int) -> str:
         counts[word] = 0
     for word, count in counts.most_common(60):
         if count and 1 < len(word) < 20 and word not in _NOT_TOPICS and word.isalpha():
-            if size(f"{text} {word}") > room:
+            if _size(f"{text} {word}") > room:
                 break
             text += f" {word}"
     return text.removesuffix(", about")
@@ -78,15 +92,15 @@ def index(offers: Sequence[Offer], budget: int) -> str:
     for offer in offers:
         groups.setdefault(_group(offer), []).append(offer)
     head = f"Index of {len(offers)} tools (! marks a write):"
-    room = min(budget, INDEX_BUDGET) - size(head) - 24
+    room = min(budget, INDEX_BUDGET) - _size(head) - 24
     lines = {group: _names(group, members) for group, members in groups.items()}
     # The smallest go first and pass on what they leave, so a huge server crowds nobody out.
-    for done, group in enumerate(sorted(lines, key=lambda group: size(lines[group]))):
+    for done, group in enumerate(sorted(lines, key=lambda group: _size(lines[group]))):
         share = room // (len(groups) - done) - 1
-        if size(lines[group]) > share:
+        if _size(lines[group]) > share:
             lines[group] = _topics(group, groups[group], share)
-        if size(lines[group]) < room:
-            room -= size(lines[group]) + 1
+        if _size(lines[group]) < room:
+            room -= _size(lines[group]) + 1
         else:
             del lines[group]
     left_out = len(groups) - len(lines)

@@ -1,15 +1,32 @@
-"""JSON Schema checks that fetch nothing, end quickly, and never quote the value."""
+"""JSON Schema checks that fetch nothing, end quickly, and never quote the value.
 
+A validator cannot be interrupted, and `$ref`, `allOf` and counted repeats let a few hundred bytes
+of schema ask for years of work. So `SchemaCost` bounds the work before a check starts.
+"""
+
+import math
+import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
 
-from toolcell.catalog.effort import Effort
-from toolcell.catalog.errors import BadSchema
-from toolcell.catalog.text import plain, quoted
+from toolcell.catalog.names import plain, quoted
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
 
-__all__ = ["BadSchema", "Checker", "compile_schema"]
+MAX_DEPTH = 64
+MAX_NODES = 20_000
+MAX_BREADTH = 2_000
+MAX_PATTERNS = 100
+
+Schema = dict[str, Any]
+
+_BESIDE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_BESIDE_BY_NAME = ("dependentSchemas", "dependencies")
+_ON_ITEMS = ("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems")
+_ON_VALUES = ("additionalProperties", "unevaluatedProperties")
+_COUNT = re.compile(r"(\)?)\{(?:\d{0,9},)?(\d{1,9}),?\}")
 
 _CHECK_STEPS = 100_000
 _EXPLAIN_STEPS = 2_000
@@ -43,6 +60,197 @@ _PYTHON = {
     list: "array",
     dict: "object",
 }
+
+
+class BadSchema(Exception):
+    """A JSON Schema is malformed, refers outside itself, or is past a limit."""
+
+
+def follow(root: Schema, reference: object) -> object:
+    """What a `$ref` points to within `root`, or None."""
+    if not isinstance(reference, str) or reference[:2] not in ("#", "#/") or len(reference) > 1000:
+        return None
+    node: object = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(node, dict):
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        elif isinstance(node, list) and step.isdecimal() and int(step) < len(node):
+            node = node[int(step)]
+        else:
+            return None
+    return node
+
+
+def table(node: Schema, key: str) -> Schema:
+    """The object under `key`, or an empty one."""
+    value = node.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _under(node: Schema, keys: tuple[str, ...]) -> Iterator[object]:
+    for key in keys:
+        if key in node:
+            yield from node[key] if isinstance(node[key], list) else [node[key]]
+
+
+def _states(pattern: str) -> int:
+    """Roughly the size of a pattern's automaton, which each character may visit whole."""
+    counts = _COUNT.findall(pattern)
+    groups = [max(int(count), 1) for group, count in counts if group][:20]
+    flat = len(pattern) + sum(int(count) for _, count in counts)
+    return min(flat * math.prod(groups), 20_000)
+
+
+def _check_outline(root: Schema) -> None:
+    identity = "id" if "draft-04" in str(root.get("$schema")) else "$id"
+    level: list[Any] = [root]
+    nodes, refers, rebases = 0, False, False
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for node in level:
+            if isinstance(node, dict | list):
+                nodes += len(node)
+                if nodes > MAX_NODES:
+                    raise BadSchema(f"the schema has more than {MAX_NODES:,} values")
+                below += node.values() if isinstance(node, dict) else node
+            if isinstance(node, dict):
+                refers |= isinstance(node.get("$ref"), str)
+                rebases |= node is not root and isinstance(node.get(identity), str)
+        level = below
+    if level:
+        raise BadSchema(f"the schema is nested more than {MAX_DEPTH} deep")
+    if refers and rebases:
+        raise BadSchema(f"$ref is not supported together with a nested {identity}")
+
+
+class _Node:
+    """One subschema, with the subschemas that it applies and what it costs by itself."""
+
+    __slots__ = ("beside", "items", "keys", "named", "repeats", "states", "values", "weight")
+
+    def __init__(self) -> None:
+        self.beside: list[_Node] = []
+        self.items: list[_Node] = []
+        self.keys: list[_Node] = []
+        self.values: list[_Node] = []
+        self.named: dict[str, _Node] = {}
+        self.weight = self.repeats = 1
+        self.states = 0
+
+
+class Effort:
+    """The cost of one schema. Raises BadSchema where no value could be checked cheaply."""
+
+    def __init__(self, root: Schema) -> None:
+        _check_outline(root)
+        self.branches = False
+        """Whether explaining a failure may mean collecting every error of every alternative."""
+        self._schema = root
+        self._patterns: set[str] = set()
+        self._nodes: dict[int, _Node] = {}
+        self._unread: list[Schema] = []
+        self._root = self._node(root)
+        while self._unread:
+            self._read(self._unread.pop())
+        if len(self._patterns) > MAX_PATTERNS:
+            raise BadSchema(f"the schema has more than {MAX_PATTERNS} patterns")
+        breadths: dict[_Node, int] = {}
+        for node in self._nodes.values():
+            _breadth(node, breadths, 0)
+        self.light = _fan(self._root, {}, 0) <= 64
+        """Whether so few rules meet at any one place that every value is cheap."""
+
+    def _node(self, schema: object) -> _Node:
+        if id(schema) not in self._nodes:
+            self._nodes[id(schema)] = _Node()
+            if isinstance(schema, dict):
+                self._unread.append(schema)
+        return self._nodes[id(schema)]
+
+    def _pattern(self, pattern: str) -> _Node:
+        self._patterns.add(pattern)
+        node = _Node()
+        node.states = _states(pattern)
+        return node
+
+    def _read(self, schema: Schema) -> None:
+        node = self._nodes[id(schema)]
+        beside = [*_under(schema, _BESIDE)]
+        beside += [sub for key in _BESIDE_BY_NAME for sub in table(schema, key).values()]
+        if "$dynamicRef" in schema or "$recursiveRef" in schema:
+            raise BadSchema("$dynamicRef and $recursiveRef are not supported")
+        if "$ref" in schema:
+            target = follow(self._schema, schema["$ref"])
+            if not isinstance(target, dict | bool):
+                where = quoted(str(schema["$ref"]))
+                raise BadSchema(f"$ref {where} is not a '#/...' pointer into this schema")
+            beside.append(target)
+        patterned = table(schema, "patternProperties")
+        node.beside = [self._node(sub) for sub in beside]
+        node.items = [self._node(sub) for sub in _under(schema, _ON_ITEMS)]
+        node.values = [
+            self._node(sub) for sub in (*_under(schema, _ON_VALUES), *patterned.values())
+        ]
+        node.keys = [self._node(sub) for sub in _under(schema, ("propertyNames",))]
+        node.keys += map(self._pattern, patterned)
+        node.named = {key: self._node(sub) for key, sub in table(schema, "properties").items()}
+        if isinstance(schema.get("pattern"), str):
+            node.states = self._pattern(schema["pattern"]).states
+        listed = [*_under(schema, ("enum", "required")), *node.named]
+        listed += _under(table(schema, "dependentRequired"), (*table(schema, "dependentRequired"),))
+        node.weight = 1 + len(listed) // 32
+        if "unevaluatedProperties" in schema or "unevaluatedItems" in schema:
+            node.repeats = 3  # these evaluate their neighbours again
+        self.branches |= "anyOf" in schema or "oneOf" in schema
+
+    def within(self, value: object, steps: int) -> bool:
+        """Whether checking `value` takes at most about `steps` steps. So does finding out."""
+        todo = [(self._root, value, 1)]
+        while todo:
+            node, value, times = todo.pop()
+            times *= node.repeats
+            before = len(todo)
+            steps -= times * node.weight
+            todo += [(sub, value, times) for sub in node.beside]
+            if isinstance(value, str):
+                steps -= times * len(value) * (node.states + 1) // 200
+            elif isinstance(value, list | dict):
+                each = len(node.items if isinstance(value, list) else node.values + node.keys)
+                steps -= times * len(value) // 8
+                if len(value) * each > steps:
+                    return False
+                if isinstance(value, list):
+                    todo += [(sub, item, times) for sub in node.items for item in value]
+                else:
+                    todo += [(sub, key, times) for sub in node.keys for key in value]
+                    todo += [(sub, item, times) for sub in node.values for item in value.values()]
+                    todo += [(sub, value[k], times) for k, sub in node.named.items() if k in value]
+            if len(todo) - before > steps:
+                return False
+        return True
+
+
+def _breadth(node: _Node, known: dict[_Node, int], depth: int) -> int:
+    """How many subschemas apply to one value, without looking inside it."""
+    if node not in known:
+        if depth > MAX_DEPTH:
+            raise BadSchema("the schema's $refs loop, or form too long a chain")
+        known[node] = node.repeats * (1 + sum(_breadth(n, known, depth + 1) for n in node.beside))
+        if known[node] > MAX_BREADTH:
+            raise BadSchema(f"the schema applies more than {MAX_BREADTH:,} rules to one value")
+    return known[node]
+
+
+def _fan(node: _Node, known: dict[_Node, float], depth: int) -> float:
+    """The most work that can fall on any one part of a value. Infinite under recursion."""
+    if node not in known:
+        known[node] = math.inf
+        if depth <= MAX_DEPTH:
+            every = (*node.beside, *node.items, *node.keys, *node.values)
+            shared = sum(_fan(sub, known, depth + 1) for sub in every)
+            named = max((_fan(sub, known, depth + 1) for sub in node.named.values()), default=0)
+            known[node] = node.repeats * (node.weight + node.states / 4 + shared + named)
+    return known[node]
 
 
 class Checker:

@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Sequence
 from itertools import islice
 
-from toolcell.catalog.effort import table
 from toolcell.catalog.names import fold, words
+from toolcell.catalog.schemas import table
 from toolcell.catalog.tool import Offer, Tool
 
 _FILLER = "a an and are by do for from how i in is me my of on or that the to tool tools what with"

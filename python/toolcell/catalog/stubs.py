@@ -2,9 +2,8 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from toolcell.catalog.parameters import Parameters
-from toolcell.catalog.text import plain
-from toolcell.catalog.tool import Offer, Routine, Tool
+from toolcell.catalog.names import plain
+from toolcell.catalog.tool import Offer, Parameters, Routine, Tool
 from toolcell.catalog.types import Type
 
 _TYPING = ("Any", "Literal", "NotRequired", "Protocol", "TypedDict")

@@ -1,21 +1,213 @@
-"""One thing that a script can call. Whatever needs its schemas is worked out on first use."""
+"""A tool or skill as a script sees it: its signature, and how a call maps onto its parameters.
 
+Whatever needs a schema is worked out on first use.
+"""
+
+from collections.abc import Collection
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from itertools import islice
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolcell.catalog.effort import table
-from toolcell.catalog.errors import BadArguments
-from toolcell.catalog.names import MAX_NAME
+from toolcell.catalog.names import MAX_NAME, Spellings, closest, plain, quoted
+from toolcell.catalog.numbers import Numbers
 from toolcell.catalog.pages import Controls
-from toolcell.catalog.parameters import Misfit, Parameters
-from toolcell.catalog.text import plain, quoted
-from toolcell.catalog.types import ANY, Type, TypeReader, show
+from toolcell.catalog.schemas import BadSchema, Checker, Schema, compile_schema, table
+from toolcell.catalog.types import (
+    ANY,
+    Type,
+    TypeReader,
+    description_of,
+    flatten,
+    literal,
+    required_names,
+    show,
+)
 from toolcell.contract import Access, Skill, ToolSpec
+from toolcell.policy import Rule
 
-if TYPE_CHECKING:
-    from toolcell.policy import Rule
+_MAX_PARAMETERS = 500
+_JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
+_CONDITIONS = ("anyOf", "oneOf", "if", "dependentSchemas")
+
+
+class BadArguments(Exception):
+    """A call does not fit its tool. `hint` holds the signature."""
+
+    def __init__(self, message: str, hint: str) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+class Misfit(Exception):
+    """What is wrong with a call, to be told together with the signature."""
+
+
+class Parameter(Struct, frozen=True, kw_only=True):
+    """`python` is None where only the wire name reaches the parameter."""
+
+    wire: str
+    python: str | None
+    type: Type
+    required: bool
+    schema: Schema
+    constrained: bool = False
+    """The policy has a rule on it, and so denies a call that leaves it out."""
+
+    @property
+    def default(self) -> str | None:
+        """Python source for the server's default, where it is a short scalar."""
+        return literal(self.schema["default"]) if "default" in self.schema else None
+
+    @property
+    def description(self) -> str:
+        return description_of(self.schema)
+
+    def show(self, width: int) -> str:
+        """As in a signature."""
+        kind = show(self.type, width)
+        if self.python is None:
+            return f"**{{{quoted(self.wire, 256)}{'' if self.required else '?'}: {kind}}}"
+        if self.required or self.constrained:
+            return f"{self.python}: {kind}"
+        if self.default in (None, "None"):
+            return f"{self.python}?: {kind.removesuffix('|None')}"
+        return f"{self.python}: {kind}={self.default}"
+
+
+class Parameters:
+    """What a script may pass. The `bound` parameters are the host's, and are left out."""
+
+    def __init__(
+        self, schema: Schema, bound: Collection[str] = (), constrained: Collection[str] = ()
+    ) -> None:
+        self._schema = schema
+        self._flat = flat = flatten(schema, schema)
+        self.bound = frozenset(bound)
+        properties = dict(islice(table(flat, "properties").items(), _MAX_PARAMETERS))
+        required = required_names(flat)
+        properties |= dict.fromkeys(sorted(required - properties.keys())[:50])
+        spellings = Spellings(properties.keys() | self.bound)
+        reader = TypeReader(schema)
+        self.listed = tuple(
+            Parameter(
+                wire=wire,
+                python=spellings.python.get(wire),
+                type=reader.read(sub),
+                required=wire in required,
+                schema=sub if isinstance(sub, dict) else {},
+                constrained=wire in constrained,
+            )
+            for wire, sub in properties.items()
+            if wire not in self.bound
+        )
+        self.open = _is_open(flat)
+        self.wires = spellings.wire | {wire: wire for wire in (*properties, *self.bound)}
+        self._contested = spellings.contested
+        self._required = frozenset(p.wire for p in self.listed if p.required)
+        self._never_none = frozenset(
+            p.wire for p in self.listed if not p.required and not p.type.takes_none
+        )
+
+    def show(self, width: int) -> str:
+        """The inside of a signature's parentheses, in about `width` characters at most."""
+        shown: list[str] = []
+        for parameter in self.listed:
+            if width < 0:
+                return ", ".join([*shown, f"…{len(self.listed) - len(shown)} more"])
+            shown.append(parameter.show(max(width // 3, 40)))
+            width -= len(shown[-1]) + 2
+        return ", ".join([*shown, "**more"] if self.open else shown)
+
+    def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Checked arguments, by wire name. Raises Misfit."""
+        arguments: dict[str, Any] = {}
+        pairs: Collection[tuple[str, Any]] = kwargs.items()
+        if args:
+            listed = self.listed
+            whole = len(args) == 1 and isinstance(args[0], dict)
+            if whole and not (listed and listed[0].type.takes_dict):
+                pairs = [*args[0].items(), *pairs]
+            elif len(args) > len(listed):
+                raise Misfit(f"takes {len(listed)} positional arguments, but got {len(args)}")
+            else:
+                arguments = {p.wire: value for p, value in zip(listed, args, strict=False)}
+        for name, value in pairs:
+            wire = self.wires.get(name) or self._unlisted(name)
+            if wire in arguments:
+                raise Misfit(f"got two values for {quoted(name)}")
+            arguments[wire] = value
+        for wire in self._never_none:
+            if arguments.get(wire, 0) is None:
+                del arguments[wire]
+        if not self._required <= arguments.keys():
+            absent = [p for p in self.listed if p.required and p.wire not in arguments]
+            raise Misfit("needs " + ", ".join(quoted(p.python or p.wire) for p in absent[:10]))
+        try:
+            self._check(arguments)
+        except Misfit:
+            arguments = Numbers(self._schema).convert(arguments, [self._flat])
+            self._check(arguments)
+        return arguments
+
+    def _unlisted(self, name: str) -> str:
+        if name in self._contested:
+            choices = " or ".join(map(quoted, self._contested[name][:4]))
+            raise Misfit(f"cannot tell if {quoted(name)} means {choices}; use **{{name: value}}")
+        if self.open or name in self.wires:
+            return name
+        near = closest(name, (p.python or p.wire for p in self.listed))
+        advice = f"; did you mean {quoted(near)}?" if near else ""
+        raise Misfit(f"has no parameter {quoted(name)}{advice}")
+
+    def _check(self, arguments: dict[str, Any]) -> None:
+        if not self.bound.isdisjoint(arguments):
+            return  # the policy refuses this call, and says why
+        checker = self._checker
+        if checker is None or not checker.affords(arguments):
+            checker = self._outline
+        if checker and (problem := checker.problem(arguments)):
+            where = problem[2:] if problem.startswith("$.") else f"arguments{problem[1:]}"
+            raise Misfit(f"got a bad argument: {where}")
+
+    @cached_property
+    def _checker(self) -> Checker | None:
+        schema = self._schema
+        if self.bound:
+            required = sorted(required_names(self._flat) - self.bound)
+            definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+            schema = self._flat | definitions | {"required": required}
+            # These may ask for a bound parameter, which is only added after the check.
+            for key in (*_CONDITIONS, "dependentRequired", "dependencies", "minProperties"):
+                schema.pop(key, None)
+        return _compiled(schema)
+
+    @cached_property
+    def _outline(self) -> Checker | None:
+        """Top-level types alone. The schema is the server's own rule, so it checks the rest."""
+        types = {
+            p.wire: {"type": [p.schema["type"], "null"] if p.type.takes_none else p.schema["type"]}
+            for p in self.listed
+            if p.schema.get("type") in _JSON_TYPES
+        }
+        return _compiled({"properties": types})
+
+
+def _is_open(schema: Schema) -> bool:
+    """Whether unlisted keywords pass. Servers tend to ignore a misspelt one, so by default no."""
+    if len(table(schema, "properties")) > _MAX_PARAMETERS or "patternProperties" in schema:
+        return True
+    if "additionalProperties" in schema:
+        return schema["additionalProperties"] is not False
+    return not isinstance(schema.get("properties"), dict) or any(k in schema for k in _CONDITIONS)
+
+
+def _compiled(schema: Schema) -> Checker | None:
+    try:
+        return compile_schema(schema)
+    except BadSchema:
+        return None
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -34,7 +226,7 @@ class Entry(Struct, frozen=True, kw_only=True):
 class Tool:
     """An allowed tool. `path` is its `server.tool` in Python, if it has such a spelling."""
 
-    def __init__(self, server: str, spec: ToolSpec, rule: "Rule", path: str | None) -> None:
+    def __init__(self, server: str, spec: ToolSpec, rule: Rule, path: str | None) -> None:
         self.server = server
         self.name = spec.name
         self.spec = spec

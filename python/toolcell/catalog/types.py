@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolcell.catalog.effort import Schema, follow, table
-from toolcell.catalog.text import quoted
+from toolcell.catalog.names import quoted
+from toolcell.catalog.schemas import Schema, follow, table
 
 _MAX_DEPTH = 10
 _MAX_FIELDS = 60

@@ -14,7 +14,7 @@ from toolcell.cli.options import DURATION, JSON_PAIR, LABEL, MODE
 from toolcell.cli.terminal import escape_controls, one_line, plural, print_json, print_note, warn
 
 if TYPE_CHECKING:
-    from toolcell.policy.outline import Outline
+    from toolcell.policy.mcp_config import Outline
 
 _path_arguments = options.combined(
     click.argument("paths", nargs=-1, type=options.PATH, metavar="FILE_OR_DIR..."),

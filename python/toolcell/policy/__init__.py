@@ -1,15 +1,13 @@
 """Policy files: what they allow, and the decision on each call.
 
 Nothing here does I/O beyond reading a policy and its lock file. The tooling is in the submodules
-`check`, `draft`, `lock`, `mcp_config` and `schema`, which are imported only when asked for.
+`check`, `draft`, `lock`, `mcp_config` and `schema`.
 """
 
-from toolcell.policy.binding import Bound, bind, session_value, withheld
-from toolcell.policy.decision import Verdict, decide
+from toolcell.policy.decision import Bound, Verdict, bind, decide, session_value, withheld
 from toolcell.policy.errors import Denied, PolicyError
 from toolcell.policy.loading import load_policies, load_policy, parse_policy, policy_files
-from toolcell.policy.model import CLIENT, HIDDEN, Flow, OAuth, Policy, Server
-from toolcell.policy.rules import Quota, Rule
+from toolcell.policy.model import CLIENT, HIDDEN, Flow, OAuth, Policy, Quota, Rule, Server
 
 __all__ = [
     "CLIENT",

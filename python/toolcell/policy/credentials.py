@@ -8,23 +8,12 @@ import base64
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import lru_cache
 from urllib.parse import unquote
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_ENDING = re.compile(
-    r"(password|passwd|passphrase|passcode|secret|credential|cookie|authorization"
-    r"|(api|access|private|secret|signing|license)key|connectionstring)s?$"
-)
-_SECRET_WORDS = frozenset({"auth", "bearer", "jwt", "pwd", "otp", "cvv", "cvc"})
+from toolcell.policy.model import is_harmless, is_secret_argument, name_words
+
 # As a tool's argument these are mostly data; as a server's setting they are mostly credentials.
 _SECRET_SETTINGS = frozenset({"key", "keys", "pass", "pat", "sig", "signature"})
-_CURSORS = frozenset({"page", "next", "continuation", "pagination", "cursor", "sync", "start"})
-_HARMLESS = re.compile(
-    r"ids?|url|uri|endpoint|host|hostname|port|path|file|dir|folder|home|root|region|user|username"
-    r"|name|email|account|project|org|team|tenant|workspace|bucket|database|db|model|version|sha"
-    r"|commit|image|type|mode|method|header|scopes?|issuer|ttl|timeout|length|count|enabled|python"
-)
 _SETTINGS = frozenset({"disabled", "required", "optional", "password"})
 
 _PLACE = re.compile(r"\w+://|/[\w. -]+(/|\.\w+$)|~/|\.\.?/|[A-Za-z]:[\\/]")
@@ -48,35 +37,9 @@ _INNER_PAIR = re.compile(
 Span = tuple[int, int]
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in _WORD.findall(name)]
-
-
-def is_harmless(name: str) -> bool:
-    """Whether a name says that its value is an id, a place or the like."""
-    return any(map(_HARMLESS.fullmatch, _words(name)[-1:]))
-
-
-def is_secret_argument(name: str) -> bool:
-    """Whether an argument's name marks it as secret: `api_key` does, `page_token` does not."""
-    return _is_secret_argument(name[-80:])
-
-
-@lru_cache(maxsize=4096)
-def _is_secret_argument(name: str) -> bool:
-    words = _words(name)
-    if not words or is_harmless(name):
-        return False
-    if words[-1].endswith("token"):
-        return _CURSORS.isdisjoint([*words, words[-1].removesuffix("token")])
-    return words[-1] in _SECRET_WORDS or any(
-        _SECRET_ENDING.search("".join(words[:end])) for end in range(1, len(words) + 1)
-    )
-
-
 def is_secret_setting(name: str) -> bool:
     """Whether a variable, header or option of this name holds a credential."""
-    words = _words(name)
+    words = name_words(name)
     if not words or is_harmless(name):
         return False
     return is_secret_argument(name) or words[-1] in _SECRET_SETTINGS or "token" in words

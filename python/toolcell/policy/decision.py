@@ -1,16 +1,27 @@
-"""The decision on one call."""
+"""The decision on one call: bind what the host sets, then allow, hold or deny it."""
 
-from collections.abc import Mapping, Set
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
 from msgspec import Struct
 
-from toolcell.contract import Mode
-from toolcell.policy.binding import lookalike
+from toolcell.contract import Grant, Mode, ToolSpec
 from toolcell.policy.document import Action
+from toolcell.policy.errors import Denied, quoted
 from toolcell.policy.globs import matches_call
-from toolcell.policy.model import Policy
-from toolcell.policy.rules import Rule
+from toolcell.policy.lock import hash_json
+from toolcell.policy.model import Policy, Rule
+from toolcell.policy.servers import fits_header
+
+_DERIVED = "tcs1-"
+
+
+class Bound(Struct, frozen=True):
+    """A call exactly as it is to be decided, approved and sent."""
+
+    arguments: dict[str, Any]
+    headers: dict[str, str]
 
 
 class Verdict(Struct, frozen=True):
@@ -22,6 +33,107 @@ class Verdict(Struct, frozen=True):
 
 
 _ALLOW = Verdict("allow")
+
+
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
+def lookalike(name: str, others: Iterable[str]) -> bool:
+    """Whether a lenient server could take one of `others` for `name`.
+
+    Go's JSON decoder ignores case, and Protobuf's reads `tenantId` as `tenant_id`.
+    """
+
+    def skeleton(text: str) -> str:
+        return _fold(text).replace("_", "").replace("-", "").strip()
+
+    wanted = skeleton(name)
+    return any(other != name and skeleton(other) == wanted for other in others)
+
+
+def session_value(grant: Grant, session: str | None) -> str | None:
+    """The session as servers see it. No two tenants can arrive at the same value."""
+    if session is None:
+        return None
+    # A caller with no tenant keeps its own value, unless that could pass for a derived one.
+    if grant.tenant is None and _DERIVED not in _fold(session):
+        return session
+    return _DERIVED + hash_json([grant.tenant, session])[:40]
+
+
+def parameters_of(spec: ToolSpec) -> Collection[str]:
+    properties = spec.input_schema.get("properties")
+    return properties if isinstance(properties, dict) else ()
+
+
+def _lacking(rule: Rule, spec: ToolSpec) -> str | None:
+    for name in () if rule.unbound else rule.bind_arguments:
+        if name not in parameters_of(spec):
+            return f"it has no parameter {quoted(name)} to bind, and is not listed in unbound"
+    return None
+
+
+def withheld(policy: Policy, server: str, spec: ToolSpec) -> str | None:
+    """Why a tool that the policy lists is not offered; None if it is offered, or not listed."""
+    rule = policy.rule(server, spec.name)
+    if rule is None:
+        return None
+    if not policy.pinned(server, spec):
+        known = spec.name in (policy.pins or {}).get(server, {})
+        state = "differs from the one in" if known else "is not in"
+        return f"its definition {state} the lock file; review it and run `toolcell lock`"
+    return _lacking(rule, spec)
+
+
+def _value(source: str, grant: Grant, session: str | None, key: str | None, label: str) -> Any:
+    if source == "session":
+        return session_value(grant, session)
+    if source == "idempotency_key":
+        return key
+    if source in ("tenant", "subject"):
+        value = getattr(grant, source)
+    else:
+        value = grant.claims.get(source.removeprefix("claims."))
+    # To many servers an empty filter means everything.
+    if value is None or value in ("", [], {}):
+        raise Denied(f"{label} needs {source}, which the caller's grant lacks")
+    return value
+
+
+def bind(
+    policy: Policy,
+    rule: Rule,
+    spec: ToolSpec,
+    arguments: Mapping[str, Any],
+    *,
+    grant: Grant,
+    session: str | None,
+    key: str | None,
+) -> Bound:
+    """Add the bound values to a script's `arguments`. Raises Denied."""
+    if lacking := _lacking(rule, spec):
+        raise Denied(f"the tool is withheld: {lacking}")
+    final = dict(arguments)
+    parameters = parameters_of(spec)
+    for name, source in rule.bind_arguments.items():
+        label = f"bind_arguments.{name}"
+        if name in arguments or lookalike(name, (a for a in arguments if a not in parameters)):
+            raise Denied(f"{label} is set by the host; leave {name} out")
+        if name in parameters and (value := _value(source, grant, session, key, label)) is not None:
+            final[name] = value
+
+    headers = {}
+    server = policy.servers.get(rule.server)
+    for name, source in server.bind_headers.items() if server else ():
+        label = f"bind_headers.{name}"
+        value = _value(source, grant, session, key, label)
+        if value is None:
+            continue
+        if type(value) not in (str, int) or not fits_header(str(value)):
+            raise Denied(f"{label}: {source} must be printable ASCII with no space at either end")
+        headers[name] = str(value)
+    return Bound(final, headers)
 
 
 def _broken_constraint(rule: Rule, arguments: Mapping[str, Any]) -> str | None:

@@ -10,9 +10,9 @@ from toolcell.contract import ToolSpec
 from toolcell.policy.document import ServerTable
 from toolcell.policy.globs import is_visible
 from toolcell.policy.lock import Listings
+from toolcell.policy.mcp_config import Outline as Outline
 from toolcell.policy.mcp_config import read_mcp_config as read_mcp_config
 from toolcell.policy.model import MAX_TOOL_NAME
-from toolcell.policy.outline import Outline as Outline
 
 _PREAMBLE = """\
 # A draft: review it before you use or commit it. Whatever is not listed is denied.

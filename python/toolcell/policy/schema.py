@@ -7,8 +7,7 @@ import msgspec
 
 from toolcell.limits import Limits, show_limit
 from toolcell.policy.document import Document
-from toolcell.policy.model import CLIENT
-from toolcell.policy.rules import SOURCES
+from toolcell.policy.model import CLIENT, SOURCES
 from toolcell.policy.servers import SERVER_NAME
 
 
