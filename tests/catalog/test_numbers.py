@@ -1,6 +1,6 @@
 import pytest
 
-from toolcell.catalog.tool import Misfit, Parameters
+from toolcell.catalog.tool import BadArguments, Parameters
 
 NUMBER, INTEGER, STRING = ({"type": name} for name in ("number", "integer", "string"))
 
@@ -43,10 +43,10 @@ def test_a_decimal_string_becomes_the_number_that_is_wanted(schema, value, sent)
     ],
 )
 def test_any_other_string_is_refused(schema, value):
-    with pytest.raises(Misfit):
+    with pytest.raises(BadArguments):
         bind(schema, value)
 
 
 def test_a_schema_that_refers_to_itself_ends():
-    with pytest.raises(Misfit):
+    with pytest.raises(BadArguments):
         bind({"type": "array", "items": {"$ref": "#/properties/x"}}, [[["1"]]])

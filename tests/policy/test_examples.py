@@ -8,9 +8,9 @@ import pytest
 from toolcell.limits import Limits
 from toolcell.policy import document, load_policies, load_policy, parse_policy, policy_files
 from toolcell.policy.check import check
+from toolcell.policy.document import keys_of
 from toolcell.policy.draft import Outline, draft
 from toolcell.policy.lock import lock
-from toolcell.policy.reading import keys_of
 from toolcell.policy.schema import json_schema, schema_text
 from toolcell.upstream import Upstreams
 

@@ -1,6 +1,5 @@
 """Everything that one caller may call, and which tool a name in a script refers to."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -12,14 +11,14 @@ from toolcell.catalog import reference
 from toolcell.catalog.names import MAX_NAME, Spellings, closest, may_be_bare, plain
 from toolcell.catalog.search import SearchIndex
 from toolcell.catalog.stubs import write_stubs
-from toolcell.catalog.tool import Entry, Offer, Routine, Tool
+from toolcell.catalog.tool import Entry, Offer, Routine, Tool, to_entry
 from toolcell.contract import Skill, ToolSpec, Via
-from toolcell.policy import Policy, withheld
+from toolcell.policy import CLIENT, Policy, withheld
+from toolcell.record import digest
 
 Cause = Literal["denied", "missing", "ambiguous", "down"]
 
 
-_CLIENT = "client"
 _MAX_MATCHES = 50
 
 
@@ -67,14 +66,14 @@ class Shelf:
     @cached_property
     def digest(self) -> str:
         """Covers the order of parameters too, since positional arguments follow it."""
-        digest = hashlib.sha256()
+        parts = []
         for tool in self.tools.values():
-            digest.update(json.dumps([tool.name, tool.path]).encode())
+            parts.append(json.dumps([tool.name, tool.path]))
             try:
-                digest.update(json.dumps(msgspec.structs.astuple(tool.spec), default=str).encode())
+                parts.append(json.dumps(msgspec.structs.astuple(tool.spec), default=str))
             except (RecursionError, ValueError):
-                digest.update(json.dumps([p.wire for p in tool.parameters.listed]).encode())
-        return digest.hexdigest()
+                parts.append(json.dumps([p.wire for p in tool.parameters.listed]))
+        return digest(*parts)
 
 
 class Catalog:
@@ -91,8 +90,8 @@ class Catalog:
         self.policy = policy
         self.read_only = read_only
         self.skills: Mapping[str, Skill] = {s.name: s for s in sorted(skills, key=lambda s: s.name)}
-        self._names = sorted({*policy.servers, *({_CLIENT} & listings.keys())})
-        self._spellings = Spellings({*policy.servers, _CLIENT})
+        self._names = sorted({*policy.servers, *({CLIENT} & listings.keys())})
+        self._spellings = Spellings({*policy.servers, CLIENT})
         self._shelves = {
             server: Shelf(policy, server, self._spellings.python.get(server), listings[server])
             for server in self._names
@@ -107,15 +106,11 @@ class Catalog:
 
     def with_client(self, specs: Sequence[ToolSpec]) -> "Catalog":
         """This catalog plus the tools that a caller runs itself, as the server `client`."""
-        listings = {_CLIENT: specs} if specs else {}
+        listings = {CLIENT: specs} if specs else {}
         wider = Catalog(self.policy, listings, [*self.skills.values()], read_only=self.read_only)
         shelves = self._shelves | wider._shelves
         wider._shelves = {server: shelves[server] for server in wider._names if server in shelves}
         return wider
-
-    def _allowed(self) -> Iterator[Tool]:
-        for shelf in self._shelves.values():
-            yield from shelf.tools.values()
 
     def _shows(self, tool: Tool) -> bool:
         return not self.read_only or tool.rule.access == "read"
@@ -123,7 +118,8 @@ class Catalog:
     @cached_property
     def tools(self) -> tuple[Tool, ...]:
         """What the reference shows, by server and name."""
-        return tuple(filter(self._shows, self._allowed()))
+        allowed = (tool for shelf in self._shelves.values() for tool in shelf.tools.values())
+        return tuple(filter(self._shows, allowed))
 
     @cached_property
     def _flat(self) -> dict[str, list[Tool]]:
@@ -155,9 +151,9 @@ class Catalog:
     @cached_property
     def digest(self) -> str:
         """Changes whenever what a script can call does."""
-        shelves = {server: shelf.digest for server, shelf in self._shelves.items()}
-        parts = [self.policy.digest, self.read_only, shelves, self.skills]
-        return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()
+        servers = {server: shelf.digest for server, shelf in self._shelves.items()}
+        # Skills are encoded first, since `digest` would ignore the order of their parameters.
+        return digest(self.policy.digest, self.read_only, servers, msgspec.json.encode(self.skills))
 
     def resolve(self, via: Via, name: str) -> Tool:
         """The tool that a script named. Raises NoSuchTool."""
@@ -314,7 +310,7 @@ class Catalog:
     def entries(self, query: str | None = None) -> list[Entry]:
         """Everything, or the best matches first."""
         found = self._matches(query, _MAX_MATCHES) if query and query.strip() else self._offers
-        return [offer.entry() for offer in found]
+        return [to_entry(offer) for offer in found]
 
     def stubs(self) -> str:
         """A `.pyi` file that declares a script's globals."""

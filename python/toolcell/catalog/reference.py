@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from toolcell.catalog.names import plain, words
 from toolcell.catalog.tool import Offer, Parameter, Tool
-from toolcell.catalog.types import Type, key_name, literal
+from toolcell.catalog.types import Type, description_of, key_name, literal
 from toolcell.policy import Policy
 
 BUDGET = 8000
@@ -124,7 +124,7 @@ def _notes(parameter: Parameter) -> Iterator[str]:
         for rule in _RULES_SHOWN
         if rule in parameter.schema and (text := literal(parameter.schema[rule]))
     ]
-    about = plain(parameter.description, 400)
+    about = plain(description_of(parameter.schema), 400)
     if note := f"{about} ({', '.join(rules)})".strip() if rules else about:
         yield f"  {name}: {note}"
     yield from _nested(name, parameter.type)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from msgspec import Struct
+
 from toolcell.catalog.names import plain, quoted
 
 if TYPE_CHECKING:
@@ -123,19 +125,17 @@ def _check_outline(root: Schema) -> None:
         raise BadSchema(f"$ref is not supported together with a nested {identity}")
 
 
-class _Node:
+class _Node(Struct, eq=False):
     """One subschema, with the subschemas that it applies and what it costs by itself."""
 
-    __slots__ = ("beside", "items", "keys", "named", "repeats", "states", "values", "weight")
-
-    def __init__(self) -> None:
-        self.beside: list[_Node] = []
-        self.items: list[_Node] = []
-        self.keys: list[_Node] = []
-        self.values: list[_Node] = []
-        self.named: dict[str, _Node] = {}
-        self.weight = self.repeats = 1
-        self.states = 0
+    beside: list["_Node"] = []
+    items: list["_Node"] = []
+    keys: list["_Node"] = []
+    values: list["_Node"] = []
+    named: dict[str, "_Node"] = {}
+    weight: int = 1
+    repeats: int = 1
+    states: int = 0
 
 
 class Effort:
@@ -169,9 +169,7 @@ class Effort:
 
     def _pattern(self, pattern: str) -> _Node:
         self._patterns.add(pattern)
-        node = _Node()
-        node.states = _states(pattern)
-        return node
+        return _Node(states=_states(pattern))
 
     def _read(self, schema: Schema) -> None:
         node = self._nodes[id(schema)]
@@ -298,11 +296,6 @@ class Checker:
         except ValueError:
             return "$ is not plain JSON with well-formed text"
         return "$ does not match the schema"
-
-
-def compile_schema(schema: dict[str, Any]) -> Checker:
-    """Raises BadSchema."""
-    return Checker(schema)
 
 
 def _path(steps: list[str | int]) -> str:

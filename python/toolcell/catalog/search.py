@@ -13,10 +13,6 @@ _FILLER = "a an and are by do for from how i in is me my of on or that the to to
 _STOP_WORDS = frozenset(_FILLER.split())
 
 
-def _terms(text: str) -> str:
-    return " ".join(words(text))
-
-
 def _row(offer: Offer) -> tuple[str, str, str, str]:
     if isinstance(offer, Tool):
         # Straight from the schema: reading every tool's types would cost far more.
@@ -25,7 +21,7 @@ def _row(offer: Offer) -> tuple[str, str, str, str]:
     else:
         parameters = [parameter.wire for parameter in offer.parameters.listed]
     texts = (offer.name, offer.server, offer.description[:1000], " ".join(parameters))
-    name, server, description, inputs = map(_terms, texts)
+    name, server, description, inputs = (" ".join(words(text)) for text in texts)
     return f"{name} {fold(offer.name)}", server, description, inputs
 
 

@@ -3,7 +3,9 @@
 Whatever needs a schema is worked out on first use.
 """
 
+import re
 from collections.abc import Collection
+from decimal import Decimal
 from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
@@ -11,14 +13,12 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from toolcell.catalog.names import MAX_NAME, Spellings, closest, plain, quoted
-from toolcell.catalog.numbers import Numbers
 from toolcell.catalog.pages import Controls
-from toolcell.catalog.schemas import BadSchema, Checker, Schema, compile_schema, table
+from toolcell.catalog.schemas import BadSchema, Checker, Schema, table
 from toolcell.catalog.types import (
     ANY,
     Type,
     TypeReader,
-    description_of,
     flatten,
     literal,
     required_names,
@@ -28,20 +28,21 @@ from toolcell.contract import Access, Skill, ToolSpec
 from toolcell.policy import Rule
 
 _MAX_PARAMETERS = 500
+_SIGNATURE_WIDTH = 600
 _JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _CONDITIONS = ("anyOf", "oneOf", "if", "dependentSchemas")
+# No leading zeros: "007" is an id.
+_DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,60})?(?:[eE][+-]?[0-9]{1,2})?")
+_MAX_STEPS = 20_000
+_MAX_DEPTH = 32
 
 
 class BadArguments(Exception):
     """A call does not fit its tool. `hint` holds the signature."""
 
-    def __init__(self, message: str, hint: str) -> None:
+    def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.hint = hint
-
-
-class Misfit(Exception):
-    """What is wrong with a call, to be told together with the signature."""
 
 
 class Parameter(Struct, frozen=True, kw_only=True):
@@ -55,15 +56,6 @@ class Parameter(Struct, frozen=True, kw_only=True):
     constrained: bool = False
     """The policy has a rule on it, and so denies a call that leaves it out."""
 
-    @property
-    def default(self) -> str | None:
-        """Python source for the server's default, where it is a short scalar."""
-        return literal(self.schema["default"]) if "default" in self.schema else None
-
-    @property
-    def description(self) -> str:
-        return description_of(self.schema)
-
     def show(self, width: int) -> str:
         """As in a signature."""
         kind = show(self.type, width)
@@ -71,9 +63,10 @@ class Parameter(Struct, frozen=True, kw_only=True):
             return f"**{{{quoted(self.wire, 256)}{'' if self.required else '?'}: {kind}}}"
         if self.required or self.constrained:
             return f"{self.python}: {kind}"
-        if self.default in (None, "None"):
+        default = literal(self.schema["default"]) if "default" in self.schema else None
+        if default in (None, "None"):
             return f"{self.python}?: {kind.removesuffix('|None')}"
-        return f"{self.python}: {kind}={self.default}"
+        return f"{self.python}: {kind}={default}"
 
 
 class Parameters:
@@ -121,7 +114,7 @@ class Parameters:
         return ", ".join([*shown, "**more"] if self.open else shown)
 
     def bind(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Checked arguments, by wire name. Raises Misfit."""
+        """Checked arguments, by wire name. Raises BadArguments."""
         arguments: dict[str, Any] = {}
         pairs: Collection[tuple[str, Any]] = kwargs.items()
         if args:
@@ -130,23 +123,25 @@ class Parameters:
             if whole and not (listed and listed[0].type.takes_dict):
                 pairs = [*args[0].items(), *pairs]
             elif len(args) > len(listed):
-                raise Misfit(f"takes {len(listed)} positional arguments, but got {len(args)}")
+                raise BadArguments(f"takes {len(listed)} positional arguments, but got {len(args)}")
             else:
                 arguments = {p.wire: value for p, value in zip(listed, args, strict=False)}
         for name, value in pairs:
             wire = self.wires.get(name) or self._unlisted(name)
             if wire in arguments:
-                raise Misfit(f"got two values for {quoted(name)}")
+                raise BadArguments(f"got two values for {quoted(name)}")
             arguments[wire] = value
         for wire in self._never_none:
             if arguments.get(wire, 0) is None:
                 del arguments[wire]
         if not self._required <= arguments.keys():
             absent = [p for p in self.listed if p.required and p.wire not in arguments]
-            raise Misfit("needs " + ", ".join(quoted(p.python or p.wire) for p in absent[:10]))
+            raise BadArguments(
+                "needs " + ", ".join(quoted(p.python or p.wire) for p in absent[:10])
+            )
         try:
             self._check(arguments)
-        except Misfit:
+        except BadArguments:
             arguments = Numbers(self._schema).convert(arguments, [self._flat])
             self._check(arguments)
         return arguments
@@ -154,12 +149,14 @@ class Parameters:
     def _unlisted(self, name: str) -> str:
         if name in self._contested:
             choices = " or ".join(map(quoted, self._contested[name][:4]))
-            raise Misfit(f"cannot tell if {quoted(name)} means {choices}; use **{{name: value}}")
+            raise BadArguments(
+                f"cannot tell if {quoted(name)} means {choices}; use **{{name: value}}"
+            )
         if self.open or name in self.wires:
             return name
         near = closest(name, (p.python or p.wire for p in self.listed))
         advice = f"; did you mean {quoted(near)}?" if near else ""
-        raise Misfit(f"has no parameter {quoted(name)}{advice}")
+        raise BadArguments(f"has no parameter {quoted(name)}{advice}")
 
     def _check(self, arguments: dict[str, Any]) -> None:
         if not self.bound.isdisjoint(arguments):
@@ -169,7 +166,7 @@ class Parameters:
             checker = self._outline
         if checker and (problem := checker.problem(arguments)):
             where = problem[2:] if problem.startswith("$.") else f"arguments{problem[1:]}"
-            raise Misfit(f"got a bad argument: {where}")
+            raise BadArguments(f"got a bad argument: {where}")
 
     @cached_property
     def _checker(self) -> Checker | None:
@@ -205,9 +202,82 @@ def _is_open(schema: Schema) -> bool:
 
 def _compiled(schema: Schema) -> Checker | None:
     try:
-        return compile_schema(schema)
+        return Checker(schema)
     except BadSchema:
         return None
+
+
+class Numbers:
+    """One walk over a call's arguments. In doubt, or past its budget, it leaves a value alone."""
+
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._steps = _MAX_STEPS
+
+    def convert(self, value: Any, schemas: list[Any], depth: int = 0) -> Any:
+        """A copy of `value`, which is to match one of `schemas`."""
+        if depth > _MAX_DEPTH or not isinstance(value, str | list | dict):
+            return value
+        choices = self._choices(schemas)
+        if isinstance(value, str):
+            return _number(value, {kind for choice in choices for kind in _types(choice)})
+        wanted = "array" if isinstance(value, list) else "object"
+        choices = [choice for choice in choices if wanted in _types(choice)]
+        if not choices:
+            return value
+        if isinstance(value, list):
+            return [
+                self.convert(item, self._parts(choices, index), depth + 1)
+                for index, item in enumerate(value)
+            ]
+        return {
+            key: self.convert(item, self._parts(choices, key), depth + 1)
+            for key, item in value.items()
+        }
+
+    def _choices(self, schemas: list[Any]) -> list[Schema]:
+        found, waiting = [], list(schemas)
+        while waiting:
+            self._steps -= 1
+            if self._steps < 0:
+                return []
+            if (schema := waiting.pop()) is False:
+                continue
+            flat = flatten(self._root, schema)
+            branches = flat.get("anyOf", flat.get("oneOf"))
+            if isinstance(branches, list) and "type" not in flat:
+                self._steps -= len(branches)
+                waiting += branches
+            else:
+                found.append(flat)
+        return found
+
+    def _parts(self, choices: list[Schema], key: int | str) -> list[Any]:
+        return [_part(choice, key) for choice in choices] if self._steps > 0 else []
+
+
+def _part(schema: Schema, key: int | str) -> Any:
+    if isinstance(key, str):
+        other = {} if "patternProperties" in schema else schema.get("additionalProperties")
+        return table(schema, "properties").get(key, other)
+    first = schema.get("prefixItems", schema.get("items"))
+    return first[key] if isinstance(first, list) and key < len(first) else schema.get("items")
+
+
+def _types(schema: Schema) -> list[str]:
+    kinds = schema.get("type", ["string", "array", "object"])
+    return [str(kind) for kind in kinds[:8]] if isinstance(kinds, list) else [str(kinds)]
+
+
+def _number(text: str, kinds: set[str]) -> str | int | float:
+    if "string" in kinds or not _DECIMAL.fullmatch(text):
+        return text
+    exact = Decimal(text)
+    if "integer" in kinds and exact == int(exact):
+        return int(exact)
+    if "number" in kinds and Decimal(repr(float(text))) == exact:
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    return text
 
 
 class Entry(Struct, frozen=True, kw_only=True):
@@ -276,36 +346,26 @@ class Tool:
 
     @cached_property
     def signature(self) -> str:
-        return self.spell(600)
+        return self.spell(_SIGNATURE_WIDTH)
 
     def spell(self, width: int) -> str:
         """The signature, with about `width` characters for the parameters."""
         inside = self.parameters.show(width)
-        call = f"{self.call_name}({inside})"
-        if not self.path and inside:
-            call = f"{self.call_name[:-1]}, {inside})"
-        elif not self.path:
-            call = self.call_name
+        if self.path:
+            call = f"{self.call_name}({inside})"
+        else:
+            call = f"{self.call_name[:-1]}, {inside})" if inside else self.call_name
         return call if self.returns == ANY else f"{call} -> {show(self.returns, width // 2)}"
 
     def arguments(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A Python call's arguments by wire name, checked. Raises BadArguments."""
         try:
             return self.parameters.bind(args, kwargs)
-        except Misfit as misfit:
-            raise BadArguments(f"{self.call_name} {misfit}", self.signature) from None
+        except BadArguments as error:
+            raise BadArguments(f"{self.call_name} {error}", self.signature) from None
 
     def entry(self) -> Entry:
-        return Entry(
-            kind="tool",
-            server=self.server,
-            name=plain(self.name, MAX_NAME),
-            call_name=self.call_name,
-            signature=self.signature,
-            description=plain(self.description, 2000),
-            access=self.rule.access,
-            approval=bool(self.rule.approval),
-        )
+        return to_entry(self)
 
 
 class Routine:
@@ -327,24 +387,25 @@ class Routine:
 
     @cached_property
     def signature(self) -> str:
-        return self.spell(600)
+        return self.spell(_SIGNATURE_WIDTH)
 
     def spell(self, width: int) -> str:
-        """The signature, with about `width` characters for the parameters."""
         returns = f" -> {plain(self._skill.returns, width // 2)}" if self._skill.returns else ""
         return f"{self.call_name}({self.parameters.show(width)}){returns}"
 
-    def entry(self) -> Entry:
-        return Entry(
-            kind="skill",
-            server=None,
-            name=self.name,
-            call_name=self.call_name,
-            signature=self.signature,
-            description=plain(self.description, 2000),
-            access=None,
-            approval=False,
-        )
-
 
 Offer = Tool | Routine
+
+
+def to_entry(tool: Offer) -> Entry:
+    rule = tool.rule if isinstance(tool, Tool) else None
+    return Entry(
+        kind="tool" if rule else "skill",
+        server=tool.server if rule else None,
+        name=plain(tool.name, MAX_NAME),
+        call_name=tool.call_name,
+        signature=tool.signature,
+        description=plain(tool.description, 2000),
+        access=rule.access if rule else None,
+        approval=bool(rule and rule.approval),
+    )

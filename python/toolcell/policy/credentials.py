@@ -6,7 +6,7 @@ alone even beside a credential.
 
 import base64
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import unquote
 
@@ -108,12 +108,6 @@ def find_credentials(name: str, value: str, *, guess: bool = True) -> set[str]:
     """The credentials in a setting's value, with any that stands inside another."""
     found = {value[start:end] for start, end in _candidates(name, value, guess)}
     return {each for each in found if each and not _REFERENCE.search(each)}
-
-
-def option_before(command: Sequence[str], index: int) -> str:
-    """The option of which a command's word is the value, or nothing."""
-    before = command[index - 1] if index and not command[index].startswith("--") else ""
-    return before if re.fullmatch(r"--?[\w-]+", before) and before != "-y" else ""
 
 
 def spellings(credential: str) -> set[str]:

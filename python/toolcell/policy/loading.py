@@ -12,12 +12,11 @@ import msgspec
 from toolcell.limits import BadLimit, Limits, parse_duration, parse_limits
 from toolcell.policy.constraints import require_json
 from toolcell.policy.credentials import spellings, worth_masking
-from toolcell.policy.document import Document
+from toolcell.policy.document import Document, keys_of, parse_toml, read_table, read_text
 from toolcell.policy.errors import Key, Mistake, PolicyError, in_file, quoted, suggest
 from toolcell.policy.globs import is_visible, overlap, split_call
 from toolcell.policy.lock import Pins, hash_json, lock_path, read_pins
 from toolcell.policy.model import CLIENT, Policy, ToolRules
-from toolcell.policy.reading import keys_of, parse_toml, read_table, read_text
 from toolcell.policy.servers import build_server, without_credentials
 
 Env = Mapping[str, str]

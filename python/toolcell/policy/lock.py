@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct, field
 
 from toolcell.contract import ToolSpec
-from toolcell.policy.document import Table
+from toolcell.policy.document import Table, parse_toml, read_table, read_text
 from toolcell.policy.errors import Mistake, PolicyError, dotted, in_file
-from toolcell.policy.reading import parse_toml, read_table, read_text
 
 if TYPE_CHECKING:
     from toolcell.policy.model import Policy

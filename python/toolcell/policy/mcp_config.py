@@ -15,11 +15,10 @@ from urllib.parse import urlsplit
 import msgspec
 
 from toolcell.policy.credentials import credential_spans, is_secret_setting
-from toolcell.policy.document import ServerTable
+from toolcell.policy.document import FENCE_HINT, ServerTable, read_text
 from toolcell.policy.errors import Key, Mistake, dotted, in_file, quoted, suggest
 from toolcell.policy.loading import build_policy
 from toolcell.policy.model import CLIENT, Policy
-from toolcell.policy.reading import FENCE_HINT, read_text
 from toolcell.policy.servers import (
     TRANSPORT_HEADER,
     build_server,
@@ -47,10 +46,6 @@ _TRANSPORTS: dict[str, Literal["sse", "http"] | None] = {
     "http": "http",
     "streamablehttp": "http",
 }
-
-
-def _as_written(text: str, key: Key) -> str:
-    return text
 
 
 def variable_name(text: str) -> str:
@@ -100,7 +95,10 @@ class Outline:
             self.add(name or guess, ServerTable(command=tuple(command)))
 
     def add(
-        self, name: str, table: ServerTable, translate: Callable[[str, Key], str] = _as_written
+        self,
+        name: str,
+        table: ServerTable,
+        translate: Callable[[str, Key], str] = lambda text, _: text,
     ) -> None:
         """Add a server. `translate` puts the rest of a setting in our syntax. Raises Mistake."""
         server = self._free_name(name)

@@ -123,10 +123,6 @@ class ToolRules:
         ]
         self._require_one_source(key)
 
-    def could_allow(self, glob: str) -> bool:
-        """Whether some name that matches `glob` is allowed."""
-        return any(overlap(glob, allowed) for allowed in self.globs)
-
     def rule(self, tool: str) -> Rule | None:
         access: Access = "write" if matches_any(tool, self._table.write) else "read"
         if access == "read" and not matches_any(tool, self._table.read):
@@ -156,7 +152,7 @@ class ToolRules:
         )
 
     def _require_allowed(self, glob: str, key: Key) -> None:
-        if not self.could_allow(glob):
+        if not any(overlap(glob, allowed) for allowed in self.globs):
             problem = f"{quoted(glob)} names no tool that read or write allows"
             raise Mistake(key, problem + suggest(glob, self.globs))
 

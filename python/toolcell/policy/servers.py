@@ -14,7 +14,6 @@ from toolcell.policy.credentials import (
     credential_spans,
     find_credentials,
     is_secret_setting,
-    option_before,
 )
 from toolcell.policy.document import ServerTable
 from toolcell.policy.errors import Key, Mistake
@@ -42,36 +41,6 @@ def required_variables(text: str) -> list[str]:
     """The variables that `text` cannot do without."""
     matches = _REFERENCE.finditer(text)
     return [each[1] for each in matches if each[1] and each[1] != PYTHON and each[2] is None]
-
-
-class Variables:
-    """Expands references, and remembers what they stood for. With no `env`, only checks them."""
-
-    def __init__(self, env: Mapping[str, str] | None) -> None:
-        self._env = env
-        self.used: list[tuple[str, str, Key]] = []
-
-    def expand(self, text: str, key: Key) -> str:
-        return _REFERENCE.sub(lambda match: self._value(match, key), text)
-
-    def unknown(self, text: str) -> bool:
-        """Whether expanded `text` still has a reference, so that its real form is not known."""
-        return self._env is None and "${" in text
-
-    def _value(self, match: re.Match[str], key: Key) -> str:
-        name, default = match.groups()
-        if match[0] == "${":
-            raise Mistake(key, "expected ${NAME} or ${NAME:-default}; write $${ for a plain ${")
-        if self._env is None:
-            return match[0]
-        if name is None:
-            return "${"
-        value = self._env.get(name) or (sys.executable if name == PYTHON else default)
-        if value is None:
-            state = "is empty" if name in self._env else "is not set"
-            raise Mistake(key, f"the environment variable {name} {state}")
-        self.used.append((name, value, key))
-        return value
 
 
 def fits_header(value: str) -> bool:
@@ -108,10 +77,12 @@ def map_settings(table: ServerTable, change: Callable[[str, Key], str]) -> Serve
 
 
 def setting_name(table: ServerTable, key: Key) -> str:
-    """What a setting is called, as far as that tells whether it holds a credential."""
-    if isinstance(key[-1], int):
-        return option_before(table.command or (), key[-1])
-    return key[-1]
+    """The name that tells whether a setting is secret. A command's word has its option's name."""
+    last, command = key[-1], table.command or ()
+    if isinstance(last, str):
+        return last
+    before = command[last - 1] if last and not command[last].startswith("--") else ""
+    return before if re.fullmatch(r"--?[\w-]+", before) and before != "-y" else ""
 
 
 def credentials_in(table: ServerTable) -> dict[Key, set[str]]:
@@ -144,6 +115,36 @@ def without_credentials(table: ServerTable, more: Iterable[str] = ()) -> ServerT
     return map_settings(table, blank)
 
 
+def _expand_variables(
+    table: ServerTable, key: Key, env: Mapping[str, str] | None
+) -> tuple[ServerTable, list[tuple[str, str, Key]]]:
+    """`table` with `${NAME}` expanded, and the name, value and setting of each variable used.
+
+    With no `env`, only their syntax is checked.
+    """
+    used = []
+
+    def value_of(match: re.Match[str], place: Key) -> str:
+        name, default = match.groups()
+        if match[0] == "${":
+            raise Mistake(place, "expected ${NAME} or ${NAME:-default}; write $${ for a plain ${")
+        if env is None:
+            return match[0]
+        if name is None:
+            return "${"
+        value = env.get(name) or (sys.executable if name == PYTHON else default)
+        if value is None:
+            state = "is empty" if name in env else "is not set"
+            raise Mistake(place, f"the environment variable {name} {state}")
+        used.append((name, value, place))
+        return value
+
+    def expand(text: str, setting: Key) -> str:
+        return _REFERENCE.sub(lambda match: value_of(match, (*key, *setting)), text)
+
+    return map_settings(table, expand), used
+
+
 def build_server(
     name: str, written: ServerTable, folder: Path, env: Mapping[str, str] | None
 ) -> tuple[Server, set[str]]:
@@ -154,18 +155,17 @@ def build_server(
     if not re.fullmatch(SERVER_NAME, name):
         raise Mistake(key, "a server's name is 1 to 64 letters, digits, _ or -")
     _check_transport(written, key)
-    variables = Variables(env)
-    table = map_settings(written, lambda text, place: variables.expand(text, (*key, *place)))
+    table, variables = _expand_variables(written, key, env)
     table = replace(table, headers={n: each.strip(" \t") for n, each in table.headers.items()})
     if table.url is None:
         _check_command(table, key)
     else:
-        _check_urls(table, key, variables)
+        _check_urls(table, key, expanded=env is not None)
         _check_headers(table, key)
 
     evident = {each for found in credentials_in(table).values() for each in found}
     named: set[str] = set()
-    for variable, value, place in variables.used:
+    for variable, value, place in variables:
         if is_secret_setting(variable):
             named |= find_credentials(variable, value, guess=False)
         elif not is_harmless(setting_name(table, place)):
@@ -247,12 +247,12 @@ def is_http_url(url: str) -> bool:
     return whole and url.isprintable() and " " not in url
 
 
-def _check_urls(table: ServerTable, key: Key, variables: Variables) -> None:
+def _check_urls(table: ServerTable, key: Key, *, expanded: bool) -> None:
     urls: dict[Key, str] = {("url",): table.url or ""}
     if table.oauth:
         urls["oauth", "issuer"] = table.oauth.issuer
     for place, url in urls.items():
-        if variables.unknown(url):
+        if not expanded and "${" in url:
             continue
         if not is_http_url(url):
             raise Mistake((*key, *place), "expected an http:// or https:// address, with no spaces")
