@@ -3,7 +3,13 @@ import json
 import pytest
 
 from tests.catalog.build import INT, STR, record, tool
-from toolcell.catalog.paging import PagingError, Survey, split_options, survey, turn_page
+from toolcell.catalog.paging import (
+    PagingError,
+    ResultInfo,
+    inspect_result,
+    split_options,
+    split_page,
+)
 
 ROWS = [{"id": f"r{n}"} for n in range(7)]
 CURSOR = tool({"cursor": STR, "status": STR})
@@ -17,8 +23,8 @@ def read_all(paged, serve, **keywords):
         kwargs, options = split_options(paged, keywords)
         arguments = paged.arguments([], kwargs)
         result = json.dumps(serve(arguments)).encode()
-        surveys.append(survey(paged, arguments, result))
-        page, keywords = json.loads(turn_page(paged, arguments, result, options))
+        surveys.append(inspect_result(paged, arguments, result))
+        page, keywords = json.loads(split_page(paged, arguments, result, options))
         items += page
     return items, surveys
 
@@ -159,24 +165,24 @@ def test_paging_fails_rather_than_ends_early(paged, page, options, problem):
 def test_numbers_stay_byte_exact():
     items = b'[1234567890123456789012345, 0.10000000000000000001, 1.50, 1e999, "\\u00e9"]'
     page = b'{"items": %b, "next_cursor": 9223372036854775809}' % items
-    turned = turn_page(tool({"cursor": INT}), {}, page, {})
+    turned = split_page(tool({"cursor": INT}), {}, page, {})
     assert turned == b'[%b,{"cursor":9223372036854775809}]' % items
 
 
 @pytest.mark.parametrize(
     ("result", "expected"),
     [
-        (b'"[1,2]"', Survey()),
-        (b'{"a":1}', Survey()),
-        (b" [1, [2, 3]]", Survey(2)),
-        (b'{"a":[1],"b":[1,2,3],"c":{"d":[1,2,3,4]}}', Survey(3)),
-        (b'{"a":[1],"has_more":true}', Survey(1, True, None, True)),
-        (b'{"a":[1],"next":"Tuesday"}', Survey(1)),
-        (b"[" + b"0," * 99_999 + b"0]", Survey(100_000)),
-        (b"[" + b'0,",",' * 50_000 + b"[1,2]]", Survey(100_001)),
-        (b"[1,2," + b"[" * 100_000 + b"]" * 100_001, Survey(3)),
+        (b'"[1,2]"', ResultInfo()),
+        (b'{"a":1}', ResultInfo()),
+        (b" [1, [2, 3]]", ResultInfo(2)),
+        (b'{"a":[1],"b":[1,2,3],"c":{"d":[1,2,3,4]}}', ResultInfo(3)),
+        (b'{"a":[1],"has_more":true}', ResultInfo(1, True, None, True)),
+        (b'{"a":[1],"next":"Tuesday"}', ResultInfo(1)),
+        (b"[" + b"0," * 99_999 + b"0]", ResultInfo(100_000)),
+        (b"[" + b'0,",",' * 50_000 + b"[1,2]]", ResultInfo(100_001)),
+        (b"[1,2," + b"[" * 100_000 + b"]" * 100_001, ResultInfo(3)),
     ],
     ids=lambda _: "",
 )
 def test_rows(result, expected):
-    assert survey(tool(), {}, result) == expected
+    assert inspect_result(tool(), {}, result) == expected

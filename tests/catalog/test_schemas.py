@@ -3,7 +3,7 @@ from decimal import Decimal
 import pytest
 
 from tests.catalog.build import INT, STR, doubling, nested, record
-from toolcell.catalog.schemas import BadSchema, Checker
+from toolcell.catalog.schemas import BadSchema, SchemaChecker
 
 TREE = record({"name": STR, "children": {"type": "array", "items": {"$ref": "#"}}})
 
@@ -27,13 +27,13 @@ TREE = record({"name": STR, "children": {"type": "array", "items": {"$ref": "#"}
     ids=lambda _: "",
 )
 def test_problems_name_the_place_and_the_rule(schema, value, problem):
-    assert Checker(schema).problem(value) == problem
+    assert SchemaChecker(schema).problem(value) == problem
 
 
 def test_a_file_is_never_read(tmp_path):
     (target := tmp_path / "schema.json").write_text("{}")
     with pytest.raises(BadSchema, match="pointer into this schema"):
-        Checker({"$ref": target.as_uri()})
+        SchemaChecker({"$ref": target.as_uri()})
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_file_is_never_read(tmp_path):
 )
 def test_unfit_schemas_are_refused(schema, why):
     with pytest.raises(BadSchema, match=why):
-        Checker(schema)
+        SchemaChecker(schema)
 
 
 @pytest.mark.parametrize(
@@ -69,9 +69,9 @@ def test_unfit_schemas_are_refused(schema, why):
     ids=["recursion", "width", "pattern"],
 )
 def test_a_costly_check_is_refused_before_it_starts(schema, value):
-    assert Checker(schema).problem(value) == "$ is too costly to check against this schema"
+    assert SchemaChecker(schema).problem(value) == "$ is too costly to check against this schema"
 
 
 def test_a_costly_explanation_is_skipped():
-    checker = Checker({"anyOf": [{"items": STR}, {"type": "null"}]})
+    checker = SchemaChecker({"anyOf": [{"items": STR}, {"type": "null"}]})
     assert checker.problem([1] * 100_000) == "$ does not match the schema"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.catalog.build import INT, SKILL, STR, catalog, doubling, nested, record, spec
 from toolcell.catalog import BadArguments
-from toolcell.catalog.paging import survey
+from toolcell.catalog.paging import inspect_result
 
 NASTY = "x\"\"\"'''\\\nimport os\r\x1b[2J\0\u2028\u202e\ud800"
 HOSTILE = {
@@ -45,7 +45,7 @@ def survives(hostile):
     texts = [tools.instructions()]
     for tool in tools.tools:
         texts.append(tools.describe(f"s.{tool.name}"))
-        survey(tool, {}, b'{"items":[1],"next_cursor":"a"}')
+        inspect_result(tool, {}, b'{"items":[1],"next_cursor":"a"}')
         with contextlib.suppress(BadArguments):
             tool.arguments([{"x": 1}], {})
     assert all(len(text) < 15_000 for text in texts)

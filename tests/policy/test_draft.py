@@ -5,7 +5,7 @@ import pytest
 from toolcell.contract import ToolSpec
 from toolcell.policy import PolicyError, parse_policy
 from toolcell.policy.check import check
-from toolcell.policy.draft import Outline, draft, read_mcp_config
+from toolcell.policy.draft import DraftServers, draft, read_mcp_config
 
 DESKTOP = {
     "github": {
@@ -139,7 +139,7 @@ def test_a_bad_file_names_the_cause(tmp_path, content, message):
     ("url", "name"), [("https://mcp.shop.example/mcp", "shop"), ("http://127.0.0.1:1/mcp", "tools")]
 )
 def test_a_url_names_its_server(url, name):
-    outline = Outline()
+    outline = DraftServers()
     outline.add_url(url)
     assert outline.policy({}).servers[name].url == url
 
@@ -153,7 +153,7 @@ def test_annotations_only_suggest_and_a_listing_stays_text():
         ToolSpec(name="wipe", annotations=read_only | {"destructiveHint": True}),
         ToolSpec(name="line\nbreak"),
     ]
-    outline = Outline()
+    outline = DraftServers()
     outline.add_command(["shop", "--token", "planted-1"], name="s")
     assert outline.policy({}).rule("s", "get") is None
     text = draft(outline, {"s": listing})

@@ -9,7 +9,7 @@ from toolcell.limits import Limits
 from toolcell.policy import document, load_policies, load_policy, parse_policy, policy_files
 from toolcell.policy.check import check
 from toolcell.policy.document import keys_of
-from toolcell.policy.draft import Outline, draft
+from toolcell.policy.draft import DraftServers, draft
 from toolcell.policy.lock import lock
 from toolcell.policy.schema import json_schema, schema_text
 from toolcell.upstream import Upstreams
@@ -71,7 +71,7 @@ def test_the_schema_shows_mistakes(text):
 
 async def test_drafting_locking_and_the_examples_fit_the_real_orders_server():
     examples = [load_policy(ROOT / f"policies/{name}.toml") for name in ("finance", "refunds")]
-    outline = Outline()
+    outline = DraftServers()
     outline.add_command(examples[0].servers["orders"].command, name="orders")
     upstreams = Upstreams(outline.policy())
     await upstreams.start()

@@ -208,11 +208,11 @@ class Broker:
     ) -> bytes:
         """Count bytes, rows and unread pages, and give the value that the script gets."""
         self._budget.count_bytes(call, len(value))
-        found = paging.survey(tool, active.arguments, value)
+        found = paging.inspect_result(tool, active.arguments, value)
         self._budget.count_rows(call, found.rows, page=active.invocation.paged or found.is_page)
         following = found.following or ({} if found.more else None)
         if active.invocation.paged:
-            value = paging.turn_page(tool, active.arguments, value, options)
+            value = paging.split_page(tool, active.arguments, value, options)
             if keywords := _split_page(value)[1]:
                 with contextlib.suppress(BadArguments):  # The next call reports it.
                     following = tool.arguments([], paging.split_options(tool, keywords)[0])

@@ -10,11 +10,11 @@ from collections.abc import Iterable
 
 MAX_NAME = 256
 
-# `call_tool` and `paginate` carry other tools' arguments, so no server may stand in for them.
+# Toolcell's globals. No tool may shadow one: `call_tool` and `paginate` see other tools' arguments.
 _OURS = "mcp actions skills toolcell inputs asyncio json call_tool paginate ToolError ToolDenied"
 # Builtins of the guest that the host may lack, depending on its version and how it started.
-_ELSEWHERE = "_ copyright credits exit help license quit PythonFinalizationError"
-_RESERVED = frozenset([*dir(builtins), *_OURS.split(), *_ELSEWHERE.split()])
+_GUEST_BUILTINS = "_ copyright credits exit help license quit PythonFinalizationError"
+_RESERVED = frozenset([*dir(builtins), *_OURS.split(), *_GUEST_BUILTINS.split()])
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 
 
@@ -46,8 +46,8 @@ def python_name(wire: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) else name
 
 
-class Spellings:
-    """Python names for one set of wire names.
+class PythonNames:
+    """Python names for one set of wire names, which are the names that a server uses.
 
     Of names that collide, one that is already valid Python keeps its spelling. The others get
     none, and are reached by their wire names.
@@ -59,14 +59,14 @@ class Spellings:
             if len(wire) <= MAX_NAME:
                 groups.setdefault(python_name(wire), []).append(wire)
         self.wire: dict[str, str] = {}
-        self.contested: dict[str, list[str]] = {}
+        self.ambiguous: dict[str, list[str]] = {}
         for name, group in groups.items():
-            if name.startswith("__"):  # Python's own, or mangled inside a class
+            if name.startswith("__"):  # reserved by Python, or mangled inside a class
                 continue
             if len(group) == 1 or name in group:
                 self.wire[name] = group[0] if len(group) == 1 else name
             else:
-                self.contested[name] = group
+                self.ambiguous[name] = group
         self.python = {wire: name for name, wire in self.wire.items()}
 
 
@@ -81,7 +81,7 @@ def words(name: str) -> list[str]:
 
 
 def fold(name: str) -> str:
-    """The same for `nextCursor`, `next_cursor` and `Next-Cursor`."""
+    """A name without case or separators, so that `nextCursor` equals `next_cursor`."""
     return "".join(words(name[:80]))
 
 

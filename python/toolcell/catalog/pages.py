@@ -21,11 +21,12 @@ members = msgspec.json.Decoder(Members).decode
 elements = msgspec.json.Decoder(list[Raw]).decode
 UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeError)
 
-_MAX_FACT = 64 * 1024
+_MAX_METADATA = 64 * 1024
 _MAX_WRAPPERS = 4
 
-# Best first. A page's own `next_...` is sure; a plain `cursor` may only echo the request.
-_FACTS = {
+# The keys of a result that describe paging, by role, best first. "cursor" always leads to the next
+# page, while "echo" may only repeat the request. "box" is an object that holds more such keys.
+_RESULT_KEYS = {
     "cursor": "next_cursor next_page_token next_token next_page_cursor next_continuation_token"
     " continuation_token next_marker end_cursor after_cursor last_evaluated_key scroll_id",
     "echo": "cursor after page_token pagination_token continuation continue bookmark marker",
@@ -43,7 +44,7 @@ _FACTS = {
     "box": "page_info pagination paging meta _meta metadata response_metadata links _links cursors"
     " info",
 }
-_CONTROLS = {
+_PARAMETER_NAMES = {
     "cursor": "cursor page_token next_page_token next_token next_cursor start_cursor page_cursor"
     " continuation_token pagination_token continuation continue after_cursor exclusive_start_key"
     " scroll_id marker bookmark after starting_after after_id start_after",
@@ -52,27 +53,29 @@ _CONTROLS = {
     "size": "per_page page_size limit",
 }
 _ITEMS = "items results data records rows nodes edges values value entries hits content"
-_ASIDES = "errors warnings messages links included facets columns fields filters sort"
+_EXTRAS = "errors warnings messages links included facets columns fields filters sort"
 
 
-def _styles(snake: str) -> set[str]:
+def _case_styles(snake: str) -> set[str]:
     pascal = snake.title().replace("_", "")
     return {snake, pascal, pascal[0].lower() + pascal[1:], snake.replace("_", "-"), fold(snake)}
 
 
 def _ranks(names: str) -> dict[str, int]:
-    return {style: rank for rank, name in enumerate(names.split()) for style in _styles(name)}
+    return {style: rank for rank, name in enumerate(names.split()) for style in _case_styles(name)}
 
 
-_FACT_KEYS = {
-    style: (rank, fact) for fact, names in _FACTS.items() for style, rank in _ranks(names).items()
+_ROLE_OF = {
+    style: (rank, role)
+    for role, names in _RESULT_KEYS.items()
+    for style, rank in _ranks(names).items()
 }
-_BOXES = ("box", "link", "echo", "page", "pages")
+_CONTAINERS = ("box", "link", "echo", "page", "pages")
 ITEM_KEYS = _ranks(_ITEMS)
-ASIDE_KEYS = _ranks(_ASIDES)
+_EXTRA_KEYS = _ranks(_EXTRAS)
 
 
-class Control(Struct, frozen=True):
+class PagingParameter(Struct, frozen=True):
     """A parameter, or a key of an object parameter, that selects a page."""
 
     path: tuple[str, ...]
@@ -87,7 +90,7 @@ class Control(Struct, frozen=True):
         return value
 
     def set(self, arguments: Mapping[str, Any], value: Any) -> dict[str, Any]:
-        """The one argument that changes when this takes `value`."""
+        """The argument to send so that this parameter has `value`."""
         takes = {option.text for option in self.type.options} - {"None"}
         if takes == {"str"} and type(value) is int:
             value = str(value)
@@ -99,27 +102,27 @@ class Control(Struct, frozen=True):
         return {self.path[0]: {**(outer if isinstance(outer, dict) else {}), self.path[1]: value}}
 
 
-class Controls:
+class PagingParameters:
     """A tool's paging parameters, by convention."""
 
     def __init__(self, parameters: "Parameters") -> None:
-        self.named: dict[str, Control] = {}
+        self.named: dict[str, PagingParameter] = {}
         for p in parameters.listed:
             first = 0 if p.schema.get("default", p.schema.get("minimum")) == 0 else 1
-            self.named.setdefault(fold(p.wire), Control((p.wire,), p.type, first))
+            self.named.setdefault(fold(p.wire), PagingParameter((p.wire,), p.type, first))
         for p in parameters.listed:
             for field in (field for option in p.type.options for field in option.fields):
-                if len(parameters.listed) == 1 or _FACT_KEYS.get(p.wire, (0, ""))[1] in _BOXES:
+                if len(parameters.listed) == 1 or _ROLE_OF.get(p.wire, (0, ""))[1] in _CONTAINERS:
                     self.named.setdefault(
-                        fold(field.name), Control((p.wire, field.name), field.type)
+                        fold(field.name), PagingParameter((p.wire, field.name), field.type)
                     )
-        self.cursor, self.page, self.offset, self.size = map(self._best, _CONTROLS)
+        self.cursor, self.page, self.offset, self.size = map(self._best, _PARAMETER_NAMES)
         self.any = bool(self.cursor or self.page or self.offset)
         if not self.any and parameters.open:
-            self.cursor = Control(("cursor",))
+            self.cursor = PagingParameter(("cursor",))
 
-    def _best(self, role: str) -> Control | None:
-        for name in _CONTROLS[role].split():
+    def _best(self, role: str) -> PagingParameter | None:
+        for name in _PARAMETER_NAMES[role].split():
             if control := self.named.get(name.replace("_", "")):
                 counts = any(option.text in ("int", "float") for option in control.type.options)
                 # `start` and `from` are as often dates or addresses.
@@ -148,7 +151,7 @@ def is_object(raw: Raw) -> bool:
 
 def count(raw: Raw | bytes) -> int:
     """How many items a JSON array has."""
-    if len(raw) > _MAX_FACT and memoryview(raw)[1] not in b'{["':
+    if len(raw) > _MAX_METADATA and memoryview(raw)[1] not in b'{["':
         text = bytes(raw)
         # Millions of bare numbers would cost far more as a list than as text.
         if b"," in text and b'"' not in text and b"{" not in text and text.find(b"[", 1) < 0:
@@ -159,8 +162,8 @@ def count(raw: Raw | bytes) -> int:
 def unwrap(top: Members) -> list[Members]:
     """`top` and the objects below it, down to the one that holds the lists."""
     levels = [top]
-    while len(levels) <= _MAX_WRAPPERS and not lists_of(levels[-1], asides=False):
-        inner = {k: v for k, v in levels[-1].items() if k not in _FACT_KEYS and is_object(v)}
+    while len(levels) <= _MAX_WRAPPERS and not lists_of(levels[-1], extras=False):
+        inner = {k: v for k, v in levels[-1].items() if k not in _ROLE_OF and is_object(v)}
         keys = [key for key in inner if key in ITEM_KEYS or key == "result"] or [*inner]
         if len(keys) != 1:
             break
@@ -168,22 +171,22 @@ def unwrap(top: Members) -> list[Members]:
     return levels
 
 
-def lists_of(level: Members, *, asides: bool = True) -> Members:
-    """The members that are arrays."""
-    return {k: v for k, v in level.items() if (asides or k not in ASIDE_KEYS) and is_list(v)}
+def lists_of(level: Members, *, extras: bool = True) -> Members:
+    """The members that are arrays. `extras` are those such as `errors`, which hold no items."""
+    return {k: v for k, v in level.items() if (extras or k not in _EXTRA_KEYS) and is_list(v)}
 
 
-def read_facts(levels: Iterable[Members]) -> dict[str, Any]:
-    """What a page says about paging, by the names in `_FACTS`."""
-    facts: dict[str, Any] = {}
+def read_metadata(levels: Iterable[Members]) -> dict[str, Any]:
+    """What a page says about paging, by the roles in `_RESULT_KEYS`."""
+    metadata: dict[str, Any] = {}
     queue = [(level, 0) for level in levels][::-1]
     for level, depth in queue:
-        for key in sorted(level.keys() & _FACT_KEYS.keys(), key=lambda k: (_FACT_KEYS[k], k)):
-            raw, fact = level[key], _FACT_KEYS[key][1]
-            if fact in _BOXES and is_object(raw):
+        for key in sorted(level.keys() & _ROLE_OF.keys(), key=lambda k: (_ROLE_OF[k], k)):
+            raw, role = level[key], _ROLE_OF[key][1]
+            if role in _CONTAINERS and is_object(raw):
                 if depth < 2 and len(queue) < 16:
                     queue.append((members(raw), depth + 1))
-            elif len(raw) <= _MAX_FACT and not is_list(raw) and facts.get(fact) is None:
-                facts[fact] = msgspec.json.decode(raw)
-    facts.pop("box", None)
-    return facts
+            elif len(raw) <= _MAX_METADATA and not is_list(raw) and metadata.get(role) is None:
+                metadata[role] = msgspec.json.decode(raw)
+    metadata.pop("box", None)
+    return metadata

@@ -10,12 +10,13 @@ from msgspec import Raw, Struct
 
 from toolcell.catalog import pages
 from toolcell.catalog.names import fold, plain, quoted
-from toolcell.catalog.pages import Control, Members, whole_number
+from toolcell.catalog.pages import Members, PagingParameter, whole_number
 from toolcell.catalog.tool import Tool
 
+# The options of `paginate` that name a key of the result, then those that name a parameter.
 _NAMES = ("items_key", "next_key", "more_key", "cursor_param", "page_param", "offset_param")
-_BEFORE = "_page_before"
-_OPTIONS = frozenset({*_NAMES, "max_pages", _BEFORE})
+_PREVIOUS = "_page_before"
+_OPTIONS = frozenset({*_NAMES, "max_pages", _PREVIOUS})
 _AFTER_AN_ID = ("startingafter", "afterid", "startafter", "after")
 
 
@@ -23,27 +24,27 @@ class PagingError(Exception):
     """`paginate` cannot tell where the items or the next page are."""
 
 
-class Survey(Struct, frozen=True):
-    """What one result holds."""
+class ResultInfo(Struct, frozen=True):
+    """How many rows a result has, and whether more pages follow."""
 
     rows: int = 0
     is_page: bool = False
     following: dict[str, Any] | None = None
     """The paging arguments that read the next page, where the result says that there is one."""
     more: bool = False
-    """Whether it says so, even if no parameter of the tool leads there."""
+    """Whether the result says that there is more, even if the tool has no way to ask for it."""
 
 
-class _Before(Struct, frozen=True, array_like=True):
-    """What `paginate` remembers of the page before. It travels through the guest."""
+class _PreviousPage(Struct, frozen=True, array_like=True):
+    """What `paginate` remembers of the previous page. The guest passes it back, untrusted."""
 
     rows: int = 0
     checksum: int = 0
     first: int = 1
 
 
-class _Step(Struct, frozen=True):
-    """`more` is None where the page does not say."""
+class _NextPage(Struct, frozen=True):
+    """Whether there is a next page (None if unknown), and the arguments that read it."""
 
     more: bool | None
     following: dict[str, Any] | None = None
@@ -51,71 +52,71 @@ class _Step(Struct, frozen=True):
     first: int = 1
 
 
-_NOTHING = Survey()
-_END = _Step(False)
+_NOTHING = ResultInfo()
+_END = _NextPage(False)
 
 
-class _Turn:
-    """The decision about one page."""
+class _Page:
+    """One page of a result. `step` finds the next by cursor, link, count or last id."""
 
     def __init__(
         self,
         tool: Tool,
         arguments: Mapping[str, Any],
-        facts: dict[str, Any],
+        metadata: dict[str, Any],
         items: Raw | bytes,
         rows: int,
         options: Mapping[str, Any],
     ) -> None:
         self.controls = controls = tool.controls
-        self.arguments, self.facts, self.items, self.rows = arguments, facts, items, rows
-        self.before: _Before | None = options.get(_BEFORE)
+        self.arguments, self.metadata, self.items, self.rows = arguments, metadata, items, rows
+        self.previous: _PreviousPage | None = options.get(_PREVIOUS)
         self.cursor, self.page, self.offset = controls.cursor, controls.page, controls.offset
         if options and any(name in options for name in _NAMES[3:]):
             self.cursor, self.page, self.offset = (
-                _control(tool, options[name]) if name in options else None for name in _NAMES[3:]
+                _parameter(tool, options[name]) if name in options else None for name in _NAMES[3:]
             )
-        self.more = _flag(facts.get("more"))
-        if self.more is None and isinstance(facts.get("last"), bool):
-            self.more = not facts["last"]
+        self.more = _flag(metadata.get("more"))
+        if self.more is None and isinstance(metadata.get("last"), bool):
+            self.more = not metadata["last"]
 
-    def step(self) -> _Step:
+    def step(self) -> _NextPage:
         if self.more is False:
             return _END
         step = self._by_token() or self._by_count()
         if step is None and self.more and self.cursor:
             step = self._by_last_id(self.cursor)
-        return step or _Step(self.more)
+        return step or _NextPage(self.more)
 
-    def _by_token(self) -> _Step | None:
-        facts = self.facts
-        for fact, control in (
+    def _by_token(self) -> _NextPage | None:
+        metadata = self.metadata
+        for role, control in (
             ("cursor", self.cursor or self.page or self.offset),
             ("next_page", self.page or self.cursor),
             ("next_offset", self.offset or self.cursor),
             ("echo", self.cursor),
             ("link", self.cursor or self.page or self.offset),
         ):
-            value = facts.get(fact)
+            value = metadata.get(role)
             if not value:
                 continue
             if value is True:
                 self.more = True
-            elif fact in ("link", "next_page") and isinstance(value, str) and "?" in value:
+            elif role in ("link", "next_page") and isinstance(value, str) and "?" in value:
                 if following := self._from_link(value):
-                    return _Step(True, following)
+                    return _NextPage(True, following)
                 self.more = self.more or bool(self.cursor or self.page or self.offset) or None
             elif control is None:
-                self.more = True if fact not in ("echo", "link") else self.more
-            elif fact != "echo" or value != control.read(self.arguments):
-                return _Step(True, control.set(self.arguments, value))
+                self.more = True if role not in ("echo", "link") else self.more
+            elif role != "echo" or value != control.read(self.arguments):
+                return _NextPage(True, control.set(self.arguments, value))
         # An empty `next_...` ends the list, unless the caller is paging in another way.
-        ends = {"next_page", "next_offset", "link"} & facts.keys()
-        if "cursor" in facts and not self._counting():
+        ends = {"next_page", "next_offset", "link"} & metadata.keys()
+        if "cursor" in metadata and not self._uses_page_or_offset():
             ends.add("cursor")
-        return _END if not self.more and any(not facts[fact] for fact in ends) else None
+        return _END if not self.more and any(not metadata[role] for role in ends) else None
 
-    def _counting(self) -> bool:
+    def _uses_page_or_offset(self) -> bool:
         return any(c and c.read(self.arguments) is not None for c in (self.page, self.offset))
 
     def _from_link(self, link: str) -> dict[str, Any] | None:
@@ -127,24 +128,24 @@ class _Turn:
                 return control.set(self.arguments, value)
         return None
 
-    def _by_last_id(self, control: Control) -> _Step | None:
+    def _by_last_id(self, control: PagingParameter) -> _NextPage | None:
         if not self.rows or fold(control.path[-1]) not in _AFTER_AN_ID:
             return None
-        value = self.facts.get("last_id")
+        value = self.metadata.get("last_id")
         if value is None and pages.is_object(last := pages.elements(self.items)[-1]):
             value = msgspec.json.decode(pages.members(last).get("id", b"null"))
-        return None if value is None else _Step(True, control.set(self.arguments, value))
+        return None if value is None else _NextPage(True, control.set(self.arguments, value))
 
-    def _by_count(self) -> _Step | None:
+    def _by_count(self) -> _NextPage | None:
         by_offset = self.offset and (not self.page or self.offset.read(self.arguments) is not None)
         control = self.offset if by_offset else self.page
-        total = whole_number(self.facts.get("total"))
-        if total is not None and total <= self.rows and self._counting():
+        total = whole_number(self.metadata.get("total"))
+        if total is not None and total <= self.rows and self._uses_page_or_offset():
             total = None  # it may count this page alone
         if control is None:
             return None
         if not self.rows:
-            return _Step(self.more or False)
+            return _NextPage(self.more or False)
         at, more, first = whole_number(control.read(self.arguments)), self.more, 1
         if by_offset:
             position = (at or 0) + self.rows
@@ -152,25 +153,28 @@ class _Turn:
                 more = position < total
         else:
             if at is None:
-                at = whole_number(self.facts.get("page"))
-            first = 0 if at == 0 else self.before.first if self.before else control.first
+                at = whole_number(self.metadata.get("page"))
+            first = 0 if at == 0 else self.previous.first if self.previous else control.first
             position = (first if at is None else at) + 1
             if more is None:
                 more = self._pages_remain(position - first - 1, total)
         if more is False:
             return _END
-        return _Step(more, control.set(self.arguments, position), counted=True, first=first)
+        return _NextPage(more, control.set(self.arguments, position), counted=True, first=first)
 
     def _pages_remain(self, earlier: int, total: int | None) -> bool | None:
-        if (count := whole_number(self.facts.get("pages"))) is not None:
+        if (count := whole_number(self.metadata.get("pages"))) is not None:
             return earlier + 1 < count
         if total is None or total == self.rows:
             return None
-        if earlier * max(self.rows, self.before.rows if self.before else 0) + self.rows >= total:
+        if (
+            earlier * max(self.rows, self.previous.rows if self.previous else 0) + self.rows
+            >= total
+        ):
             return False
         # A server may give less than the size asked for, so a size never proves the end.
         asked = self.controls.size.read(self.arguments) if self.controls.size else None
-        size = whole_number(self.facts.get("size")) or whole_number(asked)
+        size = whole_number(self.metadata.get("size")) or whole_number(asked)
         return True if not earlier or (size and earlier * size + self.rows < total) else None
 
 
@@ -180,39 +184,39 @@ def _flag(value: object) -> bool | None:
     return bool(value) if value in (0, 1) else None
 
 
-def _control(tool: Tool, name: str) -> Control:
+def _parameter(tool: Tool, name: str) -> PagingParameter:
     wire = tool.parameters.wires.get(name)
     path = (wire,) if wire else tuple(name.split(".", 1))
     known = (control for control in tool.controls.named.values() if control.path == path)
     if path[0] not in tool.parameters.wires and not tool.parameters.open:
         raise PagingError(f"paginate: no parameter {quoted(name)} in {tool.signature}")
-    return next(known, Control(path))
+    return next(known, PagingParameter(path))
 
 
-def survey(tool: Tool, arguments: Mapping[str, Any], result: bytes) -> Survey:
+def inspect_result(tool: Tool, arguments: Mapping[str, Any], result: bytes) -> ResultInfo:
     """Count a result's rows and see whether it is a page. Never raises for a result."""
     opening = result[:1] if not result[:1].isspace() else result.lstrip()[:1]
     try:
         if opening == b"[":
-            return Survey(pages.count(result), tool.controls.any)
+            return ResultInfo(pages.count(result), tool.controls.any)
         if opening != b"{" or (b"[" not in result and not tool.controls.any):
             return _NOTHING
         top = pages.members(result)
         levels = pages.unwrap(top) if tool.controls.any else [top]
-        items, rows = _longest(levels[-1])
-        direct = rows if len(levels) == 1 else max(rows, _longest(top)[1])
-        facts = pages.read_facts(levels)
-        if not facts:
-            return Survey(direct, tool.controls.any and bool(pages.lists_of(levels[-1])))
-        step = _Turn(tool, arguments, facts, items, rows, {}).step()
+        items, rows = _longest_list(levels[-1])
+        direct = rows if len(levels) == 1 else max(rows, _longest_list(top)[1])
+        metadata = pages.read_metadata(levels)
+        if not metadata:
+            return ResultInfo(direct, tool.controls.any and bool(pages.lists_of(levels[-1])))
+        step = _Page(tool, arguments, metadata, items, rows, {}).step()
         following = step.following if step.more else None
-        return Survey(direct, tool.controls.any or bool(step.more), following, bool(step.more))
+        return ResultInfo(direct, tool.controls.any or bool(step.more), following, bool(step.more))
     except pages.UNREADABLE:
         # No list has more items than this, so a result cannot hide from the limit on rows.
-        return Survey(result.count(b",") + 1)
+        return ResultInfo(result.count(b",") + 1)
 
 
-def _longest(level: Members) -> tuple[Raw | bytes, int]:
+def _longest_list(level: Members) -> tuple[Raw | bytes, int]:
     items: Raw | bytes = b"[]"
     rows = 0
     for raw in level.values():
@@ -222,7 +226,7 @@ def _longest(level: Members) -> tuple[Raw | bytes, int]:
 
 
 def split_options(tool: Tool, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Part `paginate`'s own keywords from the tool's. The tool's parameter wins a shared name."""
+    """Split keywords into the tool's and `paginate`'s. A name that both have is the tool's."""
     ours = (kwargs.keys() & _OPTIONS) - tool.parameters.wires.keys()
     return (
         {key: value for key, value in kwargs.items() if key not in ours},
@@ -230,19 +234,19 @@ def split_options(tool: Tool, kwargs: dict[str, Any]) -> tuple[dict[str, Any], d
     )
 
 
-def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+def _checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     checked = dict(options)
     for name in _NAMES:
         if name in options and not (isinstance(options[name], str) and len(options[name]) <= 256):
             raise PagingError(f"paginate: {name} must be a name, or names joined by dots")
     if "max_pages" in options and (type(most := options["max_pages"]) is not int or most < 1):
         raise PagingError("paginate: max_pages must be a whole number from 1")
-    if _BEFORE in options:
-        checked[_BEFORE] = msgspec.convert(options[_BEFORE], _Before)
+    if _PREVIOUS in options:
+        checked[_PREVIOUS] = msgspec.convert(options[_PREVIOUS], _PreviousPage)
     return checked
 
 
-def _at(top: Members, path: str) -> Raw | None:
+def _value_at(top: Members, path: str) -> Raw | None:
     if path in top:
         return top[path]
     found = None
@@ -254,8 +258,8 @@ def _at(top: Members, path: str) -> Raw | None:
     return found
 
 
-def _items(tool: Tool, level: Members, facts: Mapping[str, Any]) -> Raw | bytes:
-    lists = pages.lists_of(level, asides=False) or pages.lists_of(level)
+def _items(tool: Tool, level: Members, metadata: Mapping[str, Any]) -> Raw | bytes:
+    lists = pages.lists_of(level, extras=False) or pages.lists_of(level)
     if len(lists) > 1:
         known = sorted(lists.keys() & pages.ITEM_KEYS.keys(), key=pages.ITEM_KEYS.__getitem__)
         keys = known[:1] or [key for key in lists if fold(key).rstrip("s") in fold(tool.name)]
@@ -266,12 +270,12 @@ def _items(tool: Tool, level: Members, facts: Mapping[str, Any]) -> Raw | bytes:
     if lists:
         return next(iter(lists.values()))
     # Some servers leave an empty list out, or send null for it.
-    if (facts and tool.controls.any) or all(raw == Raw(b"null") for raw in level.values()):
+    if (metadata and tool.controls.any) or all(raw == Raw(b"null") for raw in level.values()):
         return b"[]"
     raise PagingError(f"paginate: {tool.call_name} returned no list; call it directly")
 
 
-def _open(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[Raw | bytes, Any]:
+def _read_page(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[Raw | bytes, Any]:
     """A page's items, and what it says about paging."""
     result = result.strip()
     if result.startswith(b"[") or result == b"null":
@@ -280,31 +284,31 @@ def _open(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[Raw | 
         raise PagingError(f"paginate: {tool.call_name} returned no list; call it directly")
     levels = pages.unwrap(top := pages.members(result))
     path = options.get("items_key", "")
-    if (parent := _at(top, path.rpartition(".")[0])) is not None and pages.is_object(parent):
+    if (parent := _value_at(top, path.rpartition(".")[0])) is not None and pages.is_object(parent):
         levels = [top, pages.members(parent)]
-    facts = pages.read_facts(levels)
-    for option, fact in (("next_key", "cursor"), ("more_key", "more")):
+    metadata = pages.read_metadata(levels)
+    for option, role in (("next_key", "cursor"), ("more_key", "more")):
         if option in options:
-            raw = _at(top, options[option])
+            raw = _value_at(top, options[option])
             # A last page may leave its cursor out, but then nothing else says that there is more.
-            expected = fact == "more" or facts.get("more") or facts.get("cursor")
-            if raw is None and _BEFORE not in options and expected:
+            expected = role == "more" or metadata.get("more") or metadata.get("cursor")
+            if raw is None and _PREVIOUS not in options and expected:
                 raise PagingError(f"paginate: the result has no key {quoted(options[option])}")
-            if fact == "cursor":
-                facts = {"more": facts.get("more")}
+            if role == "cursor":
+                metadata = {"more": metadata.get("more")}
             value = None if raw is None else msgspec.json.decode(raw)
-            facts[fact] = value if fact == "cursor" else _flag(value) or False
+            metadata[role] = value if role == "cursor" else _flag(value) or False
     if not path:
-        return _items(tool, levels[-1], facts), facts
-    items = _at(top, path)
-    if items == Raw(b"null") or (items is None and _BEFORE in options):
-        return b"[]", facts
+        return _items(tool, levels[-1], metadata), metadata
+    items = _value_at(top, path)
+    if items == Raw(b"null") or (items is None and _PREVIOUS in options):
+        return b"[]", metadata
     if items is None or not pages.is_list(items):
         raise PagingError(f"paginate: the result has no list at {quoted(path)}")
-    return items, facts
+    return items, metadata
 
 
-def turn_page(
+def split_page(
     tool: Tool, arguments: Mapping[str, Any], result: bytes, options: Mapping[str, Any]
 ) -> bytes:
     """JSON: a page's items, byte for byte, and the next call's keywords or null.
@@ -312,23 +316,23 @@ def turn_page(
     Raises PagingError rather than end early where a page says that there is more.
     """
     try:
-        checked = _checked(options)
-        items, facts = _open(tool, result, checked)
-        turn = _Turn(tool, arguments, facts, items, pages.count(items), checked)
-        step = turn.step()
-        keywords = None if options.get("max_pages") == 1 else _next(tool, turn, step, options)
+        checked = _checked_options(options)
+        items, metadata = _read_page(tool, result, checked)
+        page = _Page(tool, arguments, metadata, items, pages.count(items), checked)
+        step = page.step()
+        keywords = None if options.get("max_pages") == 1 else _next_call(tool, page, step, options)
         return b"".join((b"[", items, b",", msgspec.json.encode(keywords), b"]"))
     except pages.UNREADABLE as error:
         raise PagingError(f"paginate: cannot read this page: {plain(str(error), 100)}") from None
 
 
-def _next(tool: Tool, turn: _Turn, step: _Step, options: Mapping[str, Any]) -> Any:
-    before = turn.before
-    checksum = zlib.crc32(memoryview(turn.items)) if step.counted else 0
-    if step.counted and step.more is None and before:
-        if before.checksum == checksum:
+def _next_call(tool: Tool, page: _Page, step: _NextPage, options: Mapping[str, Any]) -> Any:
+    previous = page.previous
+    checksum = zlib.crc32(memoryview(page.items)) if step.counted else 0
+    if step.counted and step.more is None and previous:
+        if previous.checksum == checksum:
             raise PagingError(f"paginate: {tool.call_name} gave the same page twice")
-        if turn.rows < before.rows:
+        if page.rows < previous.rows:
             return None
     if step.following is None:
         if step.more:
@@ -337,14 +341,14 @@ def _next(tool: Tool, turn: _Turn, step: _Step, options: Mapping[str, Any]) -> A
                 " pass next_key= and cursor_param=, or page_param=, or offset_param="
             )
         return None
-    if all(turn.arguments.get(key) == value for key, value in step.following.items()):
+    if all(page.arguments.get(key) == value for key, value in step.following.items()):
         raise PagingError(f"paginate: {tool.call_name} gave the same cursor twice")
-    own = {key: value for key, value in turn.arguments.items() if key not in tool.parameters.bound}
+    own = {key: value for key, value in page.arguments.items() if key not in tool.parameters.bound}
     keywords = {**own, **step.following, **options}
     if "max_pages" in options:
         keywords["max_pages"] -= 1
     if step.counted:
-        keywords[_BEFORE] = _Before(turn.rows, checksum, step.first)
+        keywords[_PREVIOUS] = _PreviousPage(page.rows, checksum, step.first)
     elif options:
-        keywords[_BEFORE] = _Before()
+        keywords[_PREVIOUS] = _PreviousPage()
     return keywords

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
 from toolcell.catalog.names import plain, words
-from toolcell.catalog.tool import Offer, Parameter, Tool
+from toolcell.catalog.tool import Parameter, Tool, ToolOrSkill
 from toolcell.catalog.types import Type, description_of, key_name, literal
 from toolcell.policy import Policy
 
@@ -38,43 +38,42 @@ def _size(text: str) -> int:
     return len(text.encode())
 
 
-def line(offer: Offer) -> str:
+def tool_line(tool: ToolOrSkill) -> str:
     """One line. A server's prose comes last, behind `#`, so it cannot pose as anything else."""
-    about = _summary(offer.description, 160)
-    return f"{offer.signature}{offer.mark}{' # ' if about else ''}{about}"
+    about = _summary(tool.description, 160)
+    return f"{tool.signature}{tool.mark}{' # ' if about else ''}{about}"
 
 
-def whole(offers: Sequence[Offer], budget: int) -> str | None:
-    """A line for each, or None if that is past the budget."""
+def signatures(tools: Sequence[ToolOrSkill], budget: int) -> str | None:
+    """A line for each tool, or None if they exceed `budget` bytes."""
     lines = []
-    for offer in offers:
-        lines.append(line(offer))
+    for tool in tools:
+        lines.append(tool_line(tool))
         budget -= _size(lines[-1]) + 1
         if budget < -1:
             return None
     return "\n".join(lines) or "No tools are available."
 
 
-def _group(offer: Offer) -> str:
-    if not isinstance(offer, Tool):
+def _group(tool: ToolOrSkill) -> str:
+    if not isinstance(tool, Tool):
         return "skills"
-    return f"mcp.{offer.path.partition('.')[0]}" if offer.path else "by call_tool"
+    return f"mcp.{tool.path.partition('.')[0]}" if tool.path else "by call_tool"
 
 
-def _names(group: str, offers: Sequence[Offer]) -> str:
+def _name_list(group: str, tools: Sequence[ToolOrSkill]) -> str:
     names = (
-        offer.call_name.removeprefix(f"{group}.") + "!" * ("write" in offer.mark)
-        for offer in offers
+        tool.call_name.removeprefix(f"{group}.") + "!" * ("write" in tool.mark) for tool in tools
     )
     return f"{group}: {' '.join(names)}"
 
 
-def _topics(group: str, offers: Sequence[Offer], room: int) -> str:
-    writes = sum("write" in offer.mark for offer in offers)
-    text = f"{group}: {len(offers)} tools{f' ({writes} write)' if writes else ''}, about"
+def _topic_list(group: str, tools: Sequence[ToolOrSkill], room: int) -> str:
+    writes = sum("write" in tool.mark for tool in tools)
+    text = f"{group}: {len(tools)} tools{f' ({writes} write)' if writes else ''}, about"
     if _size(text) > room:
-        return f"{group}: {len(offers)} tools"
-    counts = Counter(word for offer in offers for word in words(offer.name[:80]))
+        return f"{group}: {len(tools)} tools"
+    counts = Counter(word for tool in tools for word in words(tool.name[:80]))
     for word in counts.keys() & {f"{word}s" for word in counts}:
         counts[word[:-1]] += counts[word]
         counts[word] = 0
@@ -86,19 +85,19 @@ def _topics(group: str, offers: Sequence[Offer], room: int) -> str:
     return text.removesuffix(", about")
 
 
-def index(offers: Sequence[Offer], budget: int) -> str:
-    """Each server's tool names, or its topics where the names are past its share of the budget."""
-    groups: dict[str, list[Offer]] = {}
-    for offer in offers:
-        groups.setdefault(_group(offer), []).append(offer)
-    head = f"Index of {len(offers)} tools (! marks a write):"
+def index(tools: Sequence[ToolOrSkill], budget: int) -> str:
+    """Each server's tool names, or their commonest words if the names exceed its share."""
+    groups: dict[str, list[ToolOrSkill]] = {}
+    for tool in tools:
+        groups.setdefault(_group(tool), []).append(tool)
+    head = f"Index of {len(tools)} tools (! marks a write):"
     room = min(budget, INDEX_BUDGET) - _size(head) - 24
-    lines = {group: _names(group, members) for group, members in groups.items()}
-    # The smallest go first and pass on what they leave, so a huge server crowds nobody out.
+    lines = {group: _name_list(group, members) for group, members in groups.items()}
+    # Smallest first, each leaving its unused share to the rest, so a huge server hides no other.
     for done, group in enumerate(sorted(lines, key=lambda group: _size(lines[group]))):
         share = room // (len(groups) - done) - 1
         if _size(lines[group]) > share:
-            lines[group] = _topics(group, groups[group], share)
+            lines[group] = _topic_list(group, groups[group], share)
         if _size(lines[group]) < room:
             room -= _size(lines[group]) + 1
         else:
@@ -107,17 +106,17 @@ def index(offers: Sequence[Offer], budget: int) -> str:
     return "\n".join([head, *lines.values(), *[f"…{left_out} more servers"] * bool(left_out)])
 
 
-def _nested(path: str, shown: Type) -> Iterator[str]:
+def _field_notes(path: str, shown: Type) -> Iterator[str]:
     for part in shown.parts:
-        yield from _nested(f"{path}[]" if shown.kind == "list" else path, part)
+        yield from _field_notes(f"{path}[]" if shown.kind == "list" else path, part)
     for field in shown.fields:
         inner = f"{path}.{key_name(field.name)}"
         if field.description:
             yield f"  {inner}: {plain(field.description, 200)}"
-        yield from _nested(inner, field.type)
+        yield from _field_notes(inner, field.type)
 
 
-def _notes(parameter: Parameter) -> Iterator[str]:
+def _parameter_notes(parameter: Parameter) -> Iterator[str]:
     name = parameter.python or key_name(parameter.wire)
     rules = [
         f"{rule} {text}"
@@ -127,20 +126,20 @@ def _notes(parameter: Parameter) -> Iterator[str]:
     about = plain(description_of(parameter.schema), 400)
     if note := f"{about} ({', '.join(rules)})".strip() if rules else about:
         yield f"  {name}: {note}"
-    yield from _nested(name, parameter.type)
+    yield from _field_notes(name, parameter.type)
 
 
-def page(offer: Offer) -> str:
+def details(tool: ToolOrSkill) -> str:
     """The full signature and description, and what the schemas say of each part."""
     notes = [
         f"  policy on {key_name(rule.argument)}: {plain(json.dumps(rule.schema), 300)}"
-        for rule in (offer.rule.constraints if isinstance(offer, Tool) else ())
-        if rule.argument not in offer.parameters.bound
+        for rule in (tool.rule.constraints if isinstance(tool, Tool) else ())
+        if rule.argument not in tool.parameters.bound
     ]
-    notes += [note for parameter in offer.parameters.listed for note in _notes(parameter)]
-    notes += _nested("result", offer.returns)
-    lines = [offer.spell(3000) + offer.mark]
-    if about := plain(offer.description, 2000):
+    notes += [note for parameter in tool.parameters.listed for note in _parameter_notes(parameter)]
+    notes += _field_notes("result", tool.returns)
+    lines = [tool.spell(3000) + tool.mark]
+    if about := plain(tool.description, 2000):
         lines.append(f"  # {about}")
     room = 6000
     for note in notes:
@@ -150,7 +149,7 @@ def page(offer: Offer) -> str:
     return "\n".join(lines)
 
 
-def instructions(offers: Sequence[Offer], policy: Policy, bare: Container[str]) -> str:
+def instructions(tools: Sequence[ToolOrSkill], policy: Policy, bare: Container[str]) -> str:
     """How to write a script, with only the sentences that this catalog needs."""
     search, describe = (
         f"toolcell.{name}" if name in bare else name for name in ("search_tools", "describe_tool")
@@ -163,17 +162,17 @@ def instructions(offers: Sequence[Offer], policy: Policy, bare: Container[str]) 
         lines.append(_MONTY)
     if policy.imports is not None:
         lines.append(f"Allowed imports: {', '.join(sorted(policy.imports)) or 'none'}.")
-    if not offers:
+    if not tools:
         return "\n".join(lines)
-    listing = whole(offers, BUDGET)
+    listing = signatures(tools, BUDGET)
     lines += [
         "Tools are plain functions that return parsed JSON or raise ToolError. For example:",
         'user = mcp.SERVER.TOOL(id="u1")',
         'print(user["name"])',
     ]
-    if not listing or any(isinstance(offer, Tool) and offer.controls.any for offer in offers):
+    if not listing or any(isinstance(tool, Tool) and tool.controls.any for tool in tools):
         lines.append("To read every page: for item in paginate(mcp.SERVER.TOOL, key=value)")
-    if any(isinstance(offer, Tool) and offer.rule.approval for offer in offers):
+    if any(isinstance(tool, Tool) and tool.rule.approval for tool in tools):
         lines.append("A call marked approval pauses the run for a person; do not repeat it.")
     if listing:
         lines.append(f'? means optional. For details: print({describe}("SERVER.TOOL"))')
@@ -182,4 +181,4 @@ def instructions(offers: Sequence[Offer], policy: Policy, bare: Container[str]) 
             f'Do not guess arguments: first run print({search}("keywords")) for signatures,'
             f' or print({describe}("SERVER.TOOL")) for details.'
         )
-    return "\n".join([*lines, "", listing or index(offers, BUDGET)])
+    return "\n".join([*lines, "", listing or index(tools, BUDGET)])

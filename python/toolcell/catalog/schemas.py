@@ -24,8 +24,8 @@ MAX_PATTERNS = 100
 
 Schema = dict[str, Any]
 
-_BESIDE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
-_BESIDE_BY_NAME = ("dependentSchemas", "dependencies")
+_IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+_IN_PLACE_BY_NAME = ("dependentSchemas", "dependencies")
 _ON_ITEMS = ("items", "prefixItems", "additionalItems", "contains", "unevaluatedItems")
 _ON_VALUES = ("additionalProperties", "unevaluatedProperties")
 _COUNT = re.compile(r"(\)?)\{(?:\d{0,9},)?(\d{1,9}),?\}")
@@ -35,7 +35,7 @@ _EXPLAIN_STEPS = 2_000
 _PATTERN_BYTES = 512 * 1024
 _DRAFTS = ("draft-04", "draft-06", "draft-07", "draft/2019-09", "draft/2020-12")
 _KNOWN = {f"{s}://json-schema.org/{d}/schema" for d in _DRAFTS for s in ("http", "https")}
-_BOUNDS = {
+_MESSAGES = {
     "minimum": "must be at least {}",
     "maximum": "must be at most {}",
     "exclusiveMinimum": "must be more than {}",
@@ -54,7 +54,7 @@ _BOUNDS = {
     "additionalProperties": "has unexpected keys {}",
     "unevaluatedProperties": "has unexpected keys {}",
 }
-_PYTHON = {
+_JSON_TYPE_NAMES = {
     type(None): "null",
     bool: "boolean",
     int: "integer",
@@ -68,7 +68,7 @@ class BadSchema(Exception):
     """A JSON Schema is malformed, refers outside itself, or is past a limit."""
 
 
-def follow(root: Schema, reference: object) -> object:
+def resolve_ref(root: Schema, reference: object) -> object:
     """What a `$ref` points to within `root`, or None."""
     if not isinstance(reference, str) or reference[:2] not in ("#", "#/") or len(reference) > 1000:
         return None
@@ -83,30 +83,30 @@ def follow(root: Schema, reference: object) -> object:
     return node
 
 
-def table(node: Schema, key: str) -> Schema:
+def object_at(node: Schema, key: str) -> Schema:
     """The object under `key`, or an empty one."""
     value = node.get(key)
     return value if isinstance(value, dict) else {}
 
 
-def _under(node: Schema, keys: tuple[str, ...]) -> Iterator[object]:
+def _values_at(node: Schema, keys: tuple[str, ...]) -> Iterator[object]:
     for key in keys:
         if key in node:
             yield from node[key] if isinstance(node[key], list) else [node[key]]
 
 
-def _states(pattern: str) -> int:
-    """Roughly the size of a pattern's automaton, which each character may visit whole."""
+def _pattern_states(pattern: str) -> int:
+    """Roughly the size of a pattern's automaton, which bounds the work for each character."""
     counts = _COUNT.findall(pattern)
     groups = [max(int(count), 1) for group, count in counts if group][:20]
     flat = len(pattern) + sum(int(count) for _, count in counts)
     return min(flat * math.prod(groups), 20_000)
 
 
-def _check_outline(root: Schema) -> None:
+def _check_size(root: Schema) -> None:
     identity = "id" if "draft-04" in str(root.get("$schema")) else "$id"
     level: list[Any] = [root]
-    nodes, refers, rebases = 0, False, False
+    nodes, has_ref, has_nested_id = 0, False, False
     for _ in range(MAX_DEPTH):
         below: list[Any] = []
         for node in level:
@@ -116,100 +116,101 @@ def _check_outline(root: Schema) -> None:
                     raise BadSchema(f"the schema has more than {MAX_NODES:,} values")
                 below += node.values() if isinstance(node, dict) else node
             if isinstance(node, dict):
-                refers |= isinstance(node.get("$ref"), str)
-                rebases |= node is not root and isinstance(node.get(identity), str)
+                has_ref |= isinstance(node.get("$ref"), str)
+                has_nested_id |= node is not root and isinstance(node.get(identity), str)
         level = below
     if level:
         raise BadSchema(f"the schema is nested more than {MAX_DEPTH} deep")
-    if refers and rebases:
+    if has_ref and has_nested_id:
         raise BadSchema(f"$ref is not supported together with a nested {identity}")
 
 
-class _Node(Struct, eq=False):
+class _Subschema(Struct, eq=False):
     """One subschema, with the subschemas that it applies and what it costs by itself."""
 
-    beside: list["_Node"] = []
-    items: list["_Node"] = []
-    keys: list["_Node"] = []
-    values: list["_Node"] = []
-    named: dict[str, "_Node"] = {}
+    in_place: list["_Subschema"] = []
+    items: list["_Subschema"] = []
+    keys: list["_Subschema"] = []
+    values: list["_Subschema"] = []
+    named: dict[str, "_Subschema"] = {}
     weight: int = 1
     repeats: int = 1
     states: int = 0
 
 
-class Effort:
-    """The cost of one schema. Raises BadSchema where no value could be checked cheaply."""
+class SchemaCost:
+    """Bounds the work of a check. Raises BadSchema if no value could be checked cheaply."""
 
     def __init__(self, root: Schema) -> None:
-        _check_outline(root)
-        self.branches = False
+        _check_size(root)
+        self.has_alternatives = False
         """Whether explaining a failure may mean collecting every error of every alternative."""
         self._schema = root
         self._patterns: set[str] = set()
-        self._nodes: dict[int, _Node] = {}
+        self._nodes: dict[int, _Subschema] = {}
         self._unread: list[Schema] = []
         self._root = self._node(root)
         while self._unread:
             self._read(self._unread.pop())
         if len(self._patterns) > MAX_PATTERNS:
             raise BadSchema(f"the schema has more than {MAX_PATTERNS} patterns")
-        breadths: dict[_Node, int] = {}
+        breadths: dict[_Subschema, int] = {}
         for node in self._nodes.values():
             _breadth(node, breadths, 0)
-        self.light = _fan(self._root, {}, 0) <= 64
-        """Whether so few rules meet at any one place that every value is cheap."""
+        self.always_cheap = _max_cost(self._root, {}, 0) <= 64
+        """Whether so few rules apply to any part of a value that no estimate is needed."""
 
-    def _node(self, schema: object) -> _Node:
+    def _node(self, schema: object) -> _Subschema:
         if id(schema) not in self._nodes:
-            self._nodes[id(schema)] = _Node()
+            self._nodes[id(schema)] = _Subschema()
             if isinstance(schema, dict):
                 self._unread.append(schema)
         return self._nodes[id(schema)]
 
-    def _pattern(self, pattern: str) -> _Node:
+    def _pattern(self, pattern: str) -> _Subschema:
         self._patterns.add(pattern)
-        return _Node(states=_states(pattern))
+        return _Subschema(states=_pattern_states(pattern))
 
     def _read(self, schema: Schema) -> None:
         node = self._nodes[id(schema)]
-        beside = [*_under(schema, _BESIDE)]
-        beside += [sub for key in _BESIDE_BY_NAME for sub in table(schema, key).values()]
+        in_place = [*_values_at(schema, _IN_PLACE)]
+        in_place += [sub for key in _IN_PLACE_BY_NAME for sub in object_at(schema, key).values()]
         if "$dynamicRef" in schema or "$recursiveRef" in schema:
             raise BadSchema("$dynamicRef and $recursiveRef are not supported")
         if "$ref" in schema:
-            target = follow(self._schema, schema["$ref"])
+            target = resolve_ref(self._schema, schema["$ref"])
             if not isinstance(target, dict | bool):
                 where = quoted(str(schema["$ref"]))
                 raise BadSchema(f"$ref {where} is not a '#/...' pointer into this schema")
-            beside.append(target)
-        patterned = table(schema, "patternProperties")
-        node.beside = [self._node(sub) for sub in beside]
-        node.items = [self._node(sub) for sub in _under(schema, _ON_ITEMS)]
+            in_place.append(target)
+        patterned = object_at(schema, "patternProperties")
+        node.in_place = [self._node(sub) for sub in in_place]
+        node.items = [self._node(sub) for sub in _values_at(schema, _ON_ITEMS)]
         node.values = [
-            self._node(sub) for sub in (*_under(schema, _ON_VALUES), *patterned.values())
+            self._node(sub) for sub in (*_values_at(schema, _ON_VALUES), *patterned.values())
         ]
-        node.keys = [self._node(sub) for sub in _under(schema, ("propertyNames",))]
+        node.keys = [self._node(sub) for sub in _values_at(schema, ("propertyNames",))]
         node.keys += map(self._pattern, patterned)
-        node.named = {key: self._node(sub) for key, sub in table(schema, "properties").items()}
+        node.named = {key: self._node(sub) for key, sub in object_at(schema, "properties").items()}
         if isinstance(schema.get("pattern"), str):
             node.states = self._pattern(schema["pattern"]).states
-        listed = [*_under(schema, ("enum", "required")), *node.named]
-        listed += _under(table(schema, "dependentRequired"), (*table(schema, "dependentRequired"),))
+        listed = [*_values_at(schema, ("enum", "required")), *node.named]
+        dependent = object_at(schema, "dependentRequired")
+        listed += _values_at(dependent, tuple(dependent))
         node.weight = 1 + len(listed) // 32
         if "unevaluatedProperties" in schema or "unevaluatedItems" in schema:
-            node.repeats = 3  # these evaluate their neighbours again
-        self.branches |= "anyOf" in schema or "oneOf" in schema
+            node.repeats = 3  # these evaluate the sibling keywords again
+        self.has_alternatives |= "anyOf" in schema or "oneOf" in schema
 
     def within(self, value: object, steps: int) -> bool:
-        """Whether checking `value` takes at most about `steps` steps. So does finding out."""
+        """Whether checking `value` takes at most about `steps` steps, which also bound this."""
         todo = [(self._root, value, 1)]
         while todo:
             node, value, times = todo.pop()
             times *= node.repeats
             before = len(todo)
             steps -= times * node.weight
-            todo += [(sub, value, times) for sub in node.beside]
+            todo += [(sub, value, times) for sub in node.in_place]
             if isinstance(value, str):
                 steps -= times * len(value) * (node.states + 1) // 200
             elif isinstance(value, list | dict):
@@ -228,37 +229,39 @@ class Effort:
         return True
 
 
-def _breadth(node: _Node, known: dict[_Node, int], depth: int) -> int:
+def _breadth(node: _Subschema, known: dict[_Subschema, int], depth: int) -> int:
     """How many subschemas apply to one value, without looking inside it."""
     if node not in known:
         if depth > MAX_DEPTH:
             raise BadSchema("the schema's $refs loop, or form too long a chain")
-        known[node] = node.repeats * (1 + sum(_breadth(n, known, depth + 1) for n in node.beside))
+        known[node] = node.repeats * (1 + sum(_breadth(n, known, depth + 1) for n in node.in_place))
         if known[node] > MAX_BREADTH:
             raise BadSchema(f"the schema applies more than {MAX_BREADTH:,} rules to one value")
     return known[node]
 
 
-def _fan(node: _Node, known: dict[_Node, float], depth: int) -> float:
+def _max_cost(node: _Subschema, known: dict[_Subschema, float], depth: int) -> float:
     """The most work that can fall on any one part of a value. Infinite under recursion."""
     if node not in known:
         known[node] = math.inf
         if depth <= MAX_DEPTH:
-            every = (*node.beside, *node.items, *node.keys, *node.values)
-            shared = sum(_fan(sub, known, depth + 1) for sub in every)
-            named = max((_fan(sub, known, depth + 1) for sub in node.named.values()), default=0)
+            every = (*node.in_place, *node.items, *node.keys, *node.values)
+            shared = sum(_max_cost(sub, known, depth + 1) for sub in every)
+            named = max(
+                (_max_cost(sub, known, depth + 1) for sub in node.named.values()), default=0
+            )
             known[node] = node.repeats * (node.weight + node.states / 4 + shared + named)
     return known[node]
 
 
-class Checker:
+class SchemaChecker:
     """A compiled schema."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
         # Imported here because it takes tens of milliseconds, and many runs call no tool.
         import jsonschema_rs
 
-        self._effort = Effort(schema)
+        self._cost = SchemaCost(schema)
         if "$schema" in schema and str(schema["$schema"]).rstrip("#") not in _KNOWN:
             schema = {key: value for key, value in schema.items() if key != "$schema"}
         self._invalid = jsonschema_rs.ValidationError
@@ -278,18 +281,18 @@ class Checker:
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise BadSchema(plain(str(error), 160)) from None
 
-    def affords(self, value: object) -> bool:
+    def can_check(self, value: object) -> bool:
         """Whether `value` can be checked within the limit on work."""
-        return self._effort.light or self._effort.within(value, _CHECK_STEPS)
+        return self._cost.always_cheap or self._cost.within(value, _CHECK_STEPS)
 
     def problem(self, value: object) -> str | None:
-        """Where `value` breaks which rule, or None. What cannot be checked has a problem too."""
-        if not self.affords(value):
+        """Where `value` breaks which rule, or None. A value too costly to check is refused."""
+        if not self.can_check(value):
             return "$ is too costly to check against this schema"
         try:
             if self._validator.is_valid(value):
                 return None
-            if not self._effort.branches or self._effort.within(value, _EXPLAIN_STEPS):
+            if not self._cost.has_alternatives or self._cost.within(value, _EXPLAIN_STEPS):
                 self._validator.validate(value)
         except self._invalid as error:
             return _explain(error)
@@ -324,12 +327,12 @@ def _explain(error: "ValidationError") -> str:
             error = meant[0]
         else:
             return f"{_path(error.instance_path)} must match one of its alternatives"
-    rule, facts = error.kind.name, error.kind.as_dict()
+    rule, details = error.kind.name, error.kind.as_dict()
     if types or rule == "type":
-        wanted = " or ".join(dict.fromkeys(types or facts["types"]))
-        problem = f"must be {wanted}, not {_PYTHON.get(type(error.instance), 'number')}"
-    elif rule in _BOUNDS and facts:
-        problem = _BOUNDS[rule].format(plain(repr(next(iter(facts.values()))), 160))
+        wanted = " or ".join(dict.fromkeys(types or details["types"]))
+        problem = f"must be {wanted}, not {_JSON_TYPE_NAMES.get(type(error.instance), 'number')}"
+    elif rule in _MESSAGES and details:
+        problem = _MESSAGES[rule].format(plain(repr(next(iter(details.values()))), 160))
     else:
         problem = "is not allowed" if rule == "falseSchema" else f"breaks the rule {rule}"
     return f"{_path(error.instance_path)} {problem}"

@@ -6,47 +6,47 @@ from collections.abc import Sequence
 from itertools import islice
 
 from toolcell.catalog.names import fold, words
-from toolcell.catalog.schemas import table
-from toolcell.catalog.tool import Offer, Tool
+from toolcell.catalog.schemas import object_at
+from toolcell.catalog.tool import Tool, ToolOrSkill
 
 _FILLER = "a an and are by do for from how i in is me my of on or that the to tool tools what with"
 _STOP_WORDS = frozenset(_FILLER.split())
 
 
-def _row(offer: Offer) -> tuple[str, str, str, str]:
-    if isinstance(offer, Tool):
+def _row(tool: ToolOrSkill) -> tuple[str, str, str, str]:
+    if isinstance(tool, Tool):
         # Straight from the schema: reading every tool's types would cost far more.
-        names = islice(table(offer.spec.input_schema, "properties"), 40)
-        parameters = [name[:60] for name in names if name not in offer.rule.bind_arguments]
+        names = islice(object_at(tool.spec.input_schema, "properties"), 40)
+        parameters = [name[:60] for name in names if name not in tool.rule.bind_arguments]
     else:
-        parameters = [parameter.wire for parameter in offer.parameters.listed]
-    texts = (offer.name, offer.server, offer.description[:1000], " ".join(parameters))
+        parameters = [parameter.wire for parameter in tool.parameters.listed]
+    texts = (tool.name, tool.server, tool.description[:1000], " ".join(parameters))
     name, server, description, inputs = (" ".join(words(text)) for text in texts)
-    return f"{name} {fold(offer.name)}", server, description, inputs
+    return f"{name} {fold(tool.name)}", server, description, inputs
 
 
 class SearchIndex:
     """An in-memory index. Safe to share between threads."""
 
-    def __init__(self, offers: Sequence[Offer]) -> None:
+    def __init__(self, tools: Sequence[ToolOrSkill]) -> None:
         import sqlite3
 
-        self._offers = offers
+        self._tools = tools
         self._lock = threading.Lock()
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._database.close)
         with self._database:
             self._database.execute(
-                "CREATE VIRTUAL TABLE offers USING fts5(name, server, description, parameters,"
+                "CREATE VIRTUAL TABLE tools USING fts5(name, server, description, parameters,"
                 " content='', tokenize='porter unicode61 remove_diacritics 2')"
             )
             self._database.executemany(
-                "INSERT INTO offers(rowid, name, server, description, parameters)"
+                "INSERT INTO tools(rowid, name, server, description, parameters)"
                 " VALUES (?, ?, ?, ?, ?)",
-                ((number, *_row(offer)) for number, offer in enumerate(offers)),
+                ((number, *_row(tool)) for number, tool in enumerate(tools)),
             )
 
-    def search(self, query: str, limit: int) -> list[Offer]:
+    def search(self, query: str, limit: int) -> list[ToolOrSkill]:
         """The best matches first. Any word may match, and a longer one also as a prefix."""
         query = query[:500]
         asked = words(query)
@@ -58,8 +58,8 @@ class SearchIndex:
         phrases += [f"{phrase}*" for phrase in phrases if len(phrase) >= 5]
         with self._lock:
             rows = self._database.execute(
-                "SELECT rowid FROM offers WHERE offers MATCH ?"
-                " ORDER BY bm25(offers, 6, 3, 1, 0.5), rowid LIMIT ?",
+                "SELECT rowid FROM tools WHERE tools MATCH ?"
+                " ORDER BY bm25(tools, 6, 3, 1, 0.5), rowid LIMIT ?",
                 (" OR ".join(phrases), limit),
             ).fetchall()
-        return [self._offers[number] for (number,) in rows]
+        return [self._tools[number] for (number,) in rows]

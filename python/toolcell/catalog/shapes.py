@@ -1,4 +1,4 @@
-"""The keys and types of a result, for a hint. Values stay out, and so do keys that are data."""
+"""The keys and types of a result, for a hint. It shows no values, nor keys that are data."""
 
 import re
 from itertools import islice
@@ -45,28 +45,28 @@ def _looks_like_a_field(key: str) -> bool:
     return len(parts) < 4 or len(key) >= 3 * len(parts)
 
 
-def _is_familiar(key: str) -> bool:
+def _has_common_field_word(key: str) -> bool:
     last = words(key)[-1]
     return last in _FIELD_WORDS or last.removesuffix("s") in _FIELD_WORDS
 
 
 def _fields(objects: list[dict[str, Raw]]) -> list[str]:
-    """The keys that name fields. Where values are all alike, it takes evidence to be one."""
+    """The keys that are field names. If all values have one type, the keys may be data."""
     first = {key: raw for item in objects for key, raw in islice(item.items(), 200)}
     keys = [key for key in first if _looks_like_a_field(key)]
     if not keys or len(keys) * 2 < len(first) or max(map(len, objects)) > 200:
         return []
     kinds = {_kind(raw).replace("float", "int") for raw in first.values()} - {"None"}
-    familiar = [key for key in keys if _is_familiar(key)]
+    familiar = [key for key in keys if _has_common_field_word(key)]
     plurals = kinds == {"list"} and all(key.islower() and key.endswith("s") for key in keys)
     if len(familiar) * 3 >= len(keys) or (len(kinds) > 1 and len(keys) == len(first)):
         return keys
     return keys if plurals and len(keys) <= 2 else familiar
 
 
-class _Reader:
+class _ShapeReader:
     def __init__(self) -> None:
-        self._left = _MAX_READ
+        self._bytes_left = _MAX_READ
 
     def shape(self, samples: list[Raw], depth: int) -> str:
         """One shape for several values that sit in the same place."""
@@ -76,8 +76,8 @@ class _Reader:
         shapes = []
         for kind, alike in sorted(kinds.items(), key=lambda pair: pair[0] == "None"):
             if kind in ("dict", "list") and depth:
-                self._left -= sum(max(len(raw), 50_000) for raw in alike)
-                if self._left >= 0:
+                self._bytes_left -= sum(max(len(raw), 50_000) for raw in alike)
+                if self._bytes_left >= 0:
                     kind = self._dict(alike, depth) if kind == "dict" else self._list(alike, depth)
             shapes.append(kind)
         return "|".join(shapes)
@@ -106,7 +106,7 @@ def shape(result: bytes) -> str:
     text = _kind(raw)
     for depth in (5, 3, 2, 1) if len(result) < 1024 * 1024 else (3,):
         try:
-            text = _Reader().shape([raw], depth)
+            text = _ShapeReader().shape([raw], depth)
         except UNREADABLE:
             break
         if len(text) <= _WIDTH:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 from toolcell.catalog.names import plain
-from toolcell.catalog.tool import Offer, Parameters, Routine, Tool
+from toolcell.catalog.tool import Parameters, SkillTool, Tool, ToolOrSkill
 from toolcell.catalog.types import Type
 
 _TYPING = ("Any", "Literal", "NotRequired", "Protocol", "TypedDict")
@@ -25,17 +25,17 @@ _FUNCTIONS = {
 }
 
 
-class _Writer:
+class _StubWriter:
     """Collects declarations, under names that no tool can shadow."""
 
     def __init__(self, taken: Collection[str]) -> None:
         self.blocks: list[str] = []
-        self._records: dict[str, str] = {}
+        self._typed_dicts: dict[str, str] = {}
         self._prefix = "_T"
         while any(name.startswith(self._prefix) for name in taken):
             self._prefix += "T"
 
-    def _fresh(self) -> str:
+    def _new_name(self) -> str:
         return f"{self._prefix}{len(self.blocks)}"
 
     def annotation(self, shown: Type) -> str:
@@ -55,10 +55,10 @@ class _Writer:
             kind = self.annotation(field.type)
             fields.append(f"{field.name!r}: {kind if field.required else f'NotRequired[{kind}]'}")
         body = ", ".join(fields)
-        if body not in self._records:
-            name = self._records[body] = self._fresh()
+        if body not in self._typed_dicts:
+            name = self._typed_dicts[body] = self._new_name()
             self.blocks.append(f"{name} = TypedDict({name!r}, {{{body}}})")
-        return self._records[body]
+        return self._typed_dicts[body]
 
     def _parameters(self, parameters: Parameters) -> str:
         receiver, more = "self", "more"
@@ -70,7 +70,7 @@ class _Writer:
             if parameter.python is None:
                 skipped = True
                 continue
-            # Past this point Python's rule for positions and the schema's order part ways.
+            # From here Python cannot express the schema's order, so the rest are keyword-only.
             if (skipped or (optional and parameter.required)) and "*" not in parts:
                 parts.append("*")
             kind = self.annotation(parameter.type)
@@ -80,33 +80,35 @@ class _Writer:
             parts.append(f"{parameter.python}: {kind}")
         return ", ".join([*parts, f"**{more}: Any"] if skipped or parameters.open else parts)
 
-    def function(self, offer: Offer) -> str:
-        signature = f"({self._parameters(offer.parameters)}) -> {self.annotation(offer.returns)}"
-        about = f"{offer.mark} {plain(offer.description, 1000)}".strip()
-        name = self._fresh()
+    def function(self, tool: ToolOrSkill) -> str:
+        signature = f"({self._parameters(tool.parameters)}) -> {self.annotation(tool.returns)}"
+        about = f"{tool.mark} {plain(tool.description, 1000)}".strip()
+        name = self._new_name()
         self.blocks.append(
             f"class {name}(Protocol):\n    def __call__{signature}:\n        {about!r}"
         )
         return name
 
     def namespace(self, members: Mapping[str, str]) -> str:
-        name = self._fresh()
+        name = self._new_name()
         body = "".join(f"\n    {member}: {kind}" for member, kind in members.items())
         self.blocks.append(f"class {name}:{body or ' ...'}")
         return name
 
 
-def write_stubs(offers: Sequence[Offer], actions: Mapping[str, Tool], bare: Collection[str]) -> str:
+def write_stubs(
+    tools: Sequence[ToolOrSkill], actions: Mapping[str, Tool], bare: Collection[str]
+) -> str:
     """Declare `mcp`, `actions`, `skills`, the bare names and the functions beside them."""
-    writer = _Writer({*actions, *(part for o in offers for part in o.call_name.split("."))})
-    functions = {offer: writer.function(offer) for offer in offers}
+    writer = _StubWriter({*actions, *(part for o in tools for part in o.call_name.split("."))})
+    functions = {tool: writer.function(tool) for tool in tools}
     servers: dict[str, dict[str, str]] = {}
-    for offer, function in functions.items():
-        if isinstance(offer, Tool) and offer.path:
-            server, _, name = offer.path.partition(".")
+    for tool, function in functions.items():
+        if isinstance(tool, Tool) and tool.path:
+            server, _, name = tool.path.partition(".")
             servers.setdefault(server, {})[name] = function
     flat = {name: functions[tool] for name, tool in actions.items()}
-    skills = {o.name: function for o, function in functions.items() if isinstance(o, Routine)}
+    skills = {o.name: function for o, function in functions.items() if isinstance(o, SkillTool)}
     names = {
         "mcp": writer.namespace({name: writer.namespace(tools) for name, tools in servers.items()}),
         "actions": writer.namespace(flat),

@@ -12,18 +12,10 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from toolcell.catalog.names import MAX_NAME, Spellings, closest, plain, quoted
-from toolcell.catalog.pages import Controls
-from toolcell.catalog.schemas import BadSchema, Checker, Schema, table
-from toolcell.catalog.types import (
-    ANY,
-    Type,
-    TypeReader,
-    flatten,
-    literal,
-    required_names,
-    show,
-)
+from toolcell.catalog.names import MAX_NAME, PythonNames, closest, plain, quoted
+from toolcell.catalog.pages import PagingParameters
+from toolcell.catalog.schemas import BadSchema, Schema, SchemaChecker, object_at
+from toolcell.catalog.types import ANY, Type, TypeReader, flatten, literal, required_names, show
 from toolcell.contract import Access, Skill, ToolSpec
 from toolcell.policy import Rule
 
@@ -46,7 +38,7 @@ class BadArguments(Exception):
 
 
 class Parameter(Struct, frozen=True, kw_only=True):
-    """`python` is None where only the wire name reaches the parameter."""
+    """One parameter. `python` is None if a script must pass it by its wire name."""
 
     wire: str
     python: str | None
@@ -57,7 +49,7 @@ class Parameter(Struct, frozen=True, kw_only=True):
     """The policy has a rule on it, and so denies a call that leaves it out."""
 
     def show(self, width: int) -> str:
-        """As in a signature."""
+        """The parameter as a signature shows it."""
         kind = show(self.type, width)
         if self.python is None:
             return f"**{{{quoted(self.wire, 256)}{'' if self.required else '?'}: {kind}}}"
@@ -70,7 +62,7 @@ class Parameter(Struct, frozen=True, kw_only=True):
 
 
 class Parameters:
-    """What a script may pass. The `bound` parameters are the host's, and are left out."""
+    """What a script may pass. The host sets the `bound` parameters, so they are left out."""
 
     def __init__(
         self, schema: Schema, bound: Collection[str] = (), constrained: Collection[str] = ()
@@ -78,15 +70,15 @@ class Parameters:
         self._schema = schema
         self._flat = flat = flatten(schema, schema)
         self.bound = frozenset(bound)
-        properties = dict(islice(table(flat, "properties").items(), _MAX_PARAMETERS))
+        properties = dict(islice(object_at(flat, "properties").items(), _MAX_PARAMETERS))
         required = required_names(flat)
         properties |= dict.fromkeys(sorted(required - properties.keys())[:50])
-        spellings = Spellings(properties.keys() | self.bound)
+        names = PythonNames(properties.keys() | self.bound)
         reader = TypeReader(schema)
         self.listed = tuple(
             Parameter(
                 wire=wire,
-                python=spellings.python.get(wire),
+                python=names.python.get(wire),
                 type=reader.read(sub),
                 required=wire in required,
                 schema=sub if isinstance(sub, dict) else {},
@@ -96,10 +88,10 @@ class Parameters:
             if wire not in self.bound
         )
         self.open = _is_open(flat)
-        self.wires = spellings.wire | {wire: wire for wire in (*properties, *self.bound)}
-        self._contested = spellings.contested
+        self.wires = names.wire | {wire: wire for wire in (*properties, *self.bound)}
+        self._ambiguous = names.ambiguous
         self._required = frozenset(p.wire for p in self.listed if p.required)
-        self._never_none = frozenset(
+        self._omit_if_none = frozenset(
             p.wire for p in self.listed if not p.required and not p.type.takes_none
         )
 
@@ -119,19 +111,19 @@ class Parameters:
         pairs: Collection[tuple[str, Any]] = kwargs.items()
         if args:
             listed = self.listed
-            whole = len(args) == 1 and isinstance(args[0], dict)
-            if whole and not (listed and listed[0].type.takes_dict):
+            one_dict = len(args) == 1 and isinstance(args[0], dict)
+            if one_dict and not (listed and listed[0].type.takes_dict):
                 pairs = [*args[0].items(), *pairs]
             elif len(args) > len(listed):
                 raise BadArguments(f"takes {len(listed)} positional arguments, but got {len(args)}")
             else:
                 arguments = {p.wire: value for p, value in zip(listed, args, strict=False)}
         for name, value in pairs:
-            wire = self.wires.get(name) or self._unlisted(name)
+            wire = self.wires.get(name) or self._unknown_keyword(name)
             if wire in arguments:
                 raise BadArguments(f"got two values for {quoted(name)}")
             arguments[wire] = value
-        for wire in self._never_none:
+        for wire in self._omit_if_none:
             if arguments.get(wire, 0) is None:
                 del arguments[wire]
         if not self._required <= arguments.keys():
@@ -142,13 +134,13 @@ class Parameters:
         try:
             self._check(arguments)
         except BadArguments:
-            arguments = Numbers(self._schema).convert(arguments, [self._flat])
+            arguments = _DecimalConverter(self._schema).convert(arguments, [self._flat])
             self._check(arguments)
         return arguments
 
-    def _unlisted(self, name: str) -> str:
-        if name in self._contested:
-            choices = " or ".join(map(quoted, self._contested[name][:4]))
+    def _unknown_keyword(self, name: str) -> str:
+        if name in self._ambiguous:
+            choices = " or ".join(map(quoted, self._ambiguous[name][:4]))
             raise BadArguments(
                 f"cannot tell if {quoted(name)} means {choices}; use **{{name: value}}"
             )
@@ -162,14 +154,14 @@ class Parameters:
         if not self.bound.isdisjoint(arguments):
             return  # the policy refuses this call, and says why
         checker = self._checker
-        if checker is None or not checker.affords(arguments):
-            checker = self._outline
+        if checker is None or not checker.can_check(arguments):
+            checker = self._types_checker
         if checker and (problem := checker.problem(arguments)):
             where = problem[2:] if problem.startswith("$.") else f"arguments{problem[1:]}"
             raise BadArguments(f"got a bad argument: {where}")
 
     @cached_property
-    def _checker(self) -> Checker | None:
+    def _checker(self) -> SchemaChecker | None:
         schema = self._schema
         if self.bound:
             required = sorted(required_names(self._flat) - self.bound)
@@ -181,8 +173,8 @@ class Parameters:
         return _compiled(schema)
 
     @cached_property
-    def _outline(self) -> Checker | None:
-        """Top-level types alone. The schema is the server's own rule, so it checks the rest."""
+    def _types_checker(self) -> SchemaChecker | None:
+        """A fallback that checks only top-level types. The server checks the rest itself."""
         types = {
             p.wire: {"type": [p.schema["type"], "null"] if p.type.takes_none else p.schema["type"]}
             for p in self.listed
@@ -192,23 +184,26 @@ class Parameters:
 
 
 def _is_open(schema: Schema) -> bool:
-    """Whether unlisted keywords pass. Servers tend to ignore a misspelt one, so by default no."""
-    if len(table(schema, "properties")) > _MAX_PARAMETERS or "patternProperties" in schema:
+    """Whether unlisted keywords are allowed. Not by default: servers ignore a misspelt one."""
+    if len(object_at(schema, "properties")) > _MAX_PARAMETERS or "patternProperties" in schema:
         return True
     if "additionalProperties" in schema:
         return schema["additionalProperties"] is not False
     return not isinstance(schema.get("properties"), dict) or any(k in schema for k in _CONDITIONS)
 
 
-def _compiled(schema: Schema) -> Checker | None:
+def _compiled(schema: Schema) -> SchemaChecker | None:
     try:
-        return Checker(schema)
+        return SchemaChecker(schema)
     except BadSchema:
         return None
 
 
-class Numbers:
-    """One walk over a call's arguments. In doubt, or past its budget, it leaves a value alone."""
+class _DecimalConverter:
+    """Turns strings into numbers where the schema wants them: a Decimal arrives as a string.
+
+    A value is left alone if the schema also allows a string, or once the step budget is spent.
+    """
 
     def __init__(self, root: Schema) -> None:
         self._root = root
@@ -218,24 +213,24 @@ class Numbers:
         """A copy of `value`, which is to match one of `schemas`."""
         if depth > _MAX_DEPTH or not isinstance(value, str | list | dict):
             return value
-        choices = self._choices(schemas)
+        choices = self._alternatives(schemas)
         if isinstance(value, str):
-            return _number(value, {kind for choice in choices for kind in _types(choice)})
+            return _to_number(value, {kind for choice in choices for kind in _types(choice)})
         wanted = "array" if isinstance(value, list) else "object"
         choices = [choice for choice in choices if wanted in _types(choice)]
         if not choices:
             return value
         if isinstance(value, list):
             return [
-                self.convert(item, self._parts(choices, index), depth + 1)
+                self.convert(item, self._child_schemas(choices, index), depth + 1)
                 for index, item in enumerate(value)
             ]
         return {
-            key: self.convert(item, self._parts(choices, key), depth + 1)
+            key: self.convert(item, self._child_schemas(choices, key), depth + 1)
             for key, item in value.items()
         }
 
-    def _choices(self, schemas: list[Any]) -> list[Schema]:
+    def _alternatives(self, schemas: list[Any]) -> list[Schema]:
         found, waiting = [], list(schemas)
         while waiting:
             self._steps -= 1
@@ -252,14 +247,14 @@ class Numbers:
                 found.append(flat)
         return found
 
-    def _parts(self, choices: list[Schema], key: int | str) -> list[Any]:
-        return [_part(choice, key) for choice in choices] if self._steps > 0 else []
+    def _child_schemas(self, choices: list[Schema], key: int | str) -> list[Any]:
+        return [_child_schema(choice, key) for choice in choices] if self._steps > 0 else []
 
 
-def _part(schema: Schema, key: int | str) -> Any:
+def _child_schema(schema: Schema, key: int | str) -> Any:
     if isinstance(key, str):
         other = {} if "patternProperties" in schema else schema.get("additionalProperties")
-        return table(schema, "properties").get(key, other)
+        return object_at(schema, "properties").get(key, other)
     first = schema.get("prefixItems", schema.get("items"))
     return first[key] if isinstance(first, list) and key < len(first) else schema.get("items")
 
@@ -269,7 +264,7 @@ def _types(schema: Schema) -> list[str]:
     return [str(kind) for kind in kinds[:8]] if isinstance(kinds, list) else [str(kinds)]
 
 
-def _number(text: str, kinds: set[str]) -> str | int | float:
+def _to_number(text: str, kinds: set[str]) -> str | int | float:
     if "string" in kinds or not _DECIMAL.fullmatch(text):
         return text
     exact = Decimal(text)
@@ -323,15 +318,15 @@ class Tool:
         return Parameters(self.spec.input_schema, self.rule.bind_arguments, constrained)
 
     @cached_property
-    def controls(self) -> Controls:
+    def controls(self) -> PagingParameters:
         """The parameters that select a page."""
-        return Controls(self.parameters)
+        return PagingParameters(self.parameters)
 
     @cached_property
     def returns(self) -> Type:
         """The type of what a script gets back, as far as the output schema tells."""
         schema = self.spec.output_schema or {}
-        properties = table(schema, "properties")
+        properties = object_at(schema, "properties")
         wrapped = len(properties) == 1 and "result" in properties
         found = TypeReader(schema).read(properties["result"] if wrapped else schema)
         if wrapped and found.text == "str" and self.rule.results != "text":
@@ -340,7 +335,7 @@ class Tool:
 
     @property
     def mark(self) -> str:
-        """What calling it entails, beyond reading."""
+        """The label after its signature, such as ` [write, approval]`. Empty for a plain read."""
         marks = ["write"] * (self.rule.access == "write") + ["approval"] * bool(self.rule.approval)
         return f" [{', '.join(marks)}]" if marks else ""
 
@@ -368,8 +363,8 @@ class Tool:
         return to_entry(self)
 
 
-class Routine:
-    """A skill, seen the way the reference sees a tool."""
+class SkillTool:
+    """A skill, with the attributes that the reference, search and stubs read from a tool."""
 
     server = "skills"
     mark = ""
@@ -394,10 +389,10 @@ class Routine:
         return f"{self.call_name}({self.parameters.show(width)}){returns}"
 
 
-Offer = Tool | Routine
+ToolOrSkill = Tool | SkillTool
 
 
-def to_entry(tool: Offer) -> Entry:
+def to_entry(tool: ToolOrSkill) -> Entry:
     rule = tool.rule if isinstance(tool, Tool) else None
     return Entry(
         kind="tool" if rule else "skill",

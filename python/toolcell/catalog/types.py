@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from toolcell.catalog.names import quoted
-from toolcell.catalog.schemas import Schema, follow, table
+from toolcell.catalog.schemas import Schema, object_at, resolve_ref
 
 _MAX_DEPTH = 10
 _MAX_FIELDS = 60
@@ -25,7 +25,7 @@ class Field(Struct, frozen=True):
 
 
 class Type(Struct, frozen=True):
-    """`text` is a scalar's name or a literal's source; `parts` are the items or alternatives."""
+    """A type. `text` is a scalar's name or a literal; `parts` are its items or alternatives."""
 
     kind: Literal["any", "scalar", "literal", "list", "dict", "union"]
     text: str = ""
@@ -65,13 +65,13 @@ def flatten(root: Schema, schema: object) -> Schema:
         part = todo.pop()
         if isinstance(part, dict) and id(part) not in parts:
             parts[id(part)] = part
-            todo += [*_listed(part, "allOf")[:32][::-1], follow(root, part.get("$ref"))]
+            todo += [*_listed(part, "allOf")[:32][::-1], resolve_ref(root, part.get("$ref"))]
     merged: Schema = {}
     properties: Schema = {}
     required: list[Any] = []
     for part in parts.values():
         merged = dict(islice(part.items(), 64)) | merged
-        for name, value in islice(table(part, "properties").items(), 2000):
+        for name, value in islice(object_at(part, "properties").items(), 2000):
             properties.setdefault(name, value)
         required += _listed(part, "required")[:2000]
     merged.pop("$ref", None)
@@ -126,7 +126,8 @@ class TypeReader:
             return ANY
         reference = raw.get("$ref") if isinstance(raw.get("$ref"), str) else None
         schema = flatten(self._root, raw) if self._steps >= 0 else raw
-        self._steps -= (len(table(schema, "properties")) + len(_listed(schema, "required"))) // 20
+        keys = len(object_at(schema, "properties")) + len(_listed(schema, "required"))
+        self._steps -= keys // 20
         if len(inside) > _MAX_DEPTH or (reference and reference in inside):
             return Type("dict", parts=(ANY,)) if schema.get("type") == "object" else ANY
         found = self._read(schema, (*inside, reference))
@@ -154,7 +155,7 @@ class TypeReader:
             items = None if "prefixItems" in schema else schema.get("items")
             return Type("list", parts=(self.read(items, inside),))
         if name == "object":
-            properties, required = table(schema, "properties"), required_names(schema)
+            properties, required = object_at(schema, "properties"), required_names(schema)
             fields = tuple(
                 Field(
                     key,

@@ -14,7 +14,7 @@ from toolcell.cli.options import DURATION, JSON_PAIR, LABEL, MODE
 from toolcell.cli.terminal import escape_controls, one_line, plural, print_json, print_note, warn
 
 if TYPE_CHECKING:
-    from toolcell.policy.mcp_config import Outline
+    from toolcell.policy.mcp_config import DraftServers
 
 _path_arguments = options.combined(
     click.argument("paths", nargs=-1, type=options.PATH, metavar="FILE_OR_DIR..."),
@@ -51,8 +51,8 @@ def _save(path: Path, text: str) -> None:
 
 def _outline(
     source: str | None, command: str | None, name: str | None, headers: dict[str, str], folder: Path
-) -> "Outline":
-    from toolcell.policy.draft import Outline, read_mcp_config
+) -> "DraftServers":
+    from toolcell.policy.draft import DraftServers, read_mcp_config
 
     is_url = source is not None and "://" in source
     if (source is None) == (command is None):
@@ -63,7 +63,7 @@ def _outline(
         if name:
             raise click.UsageError("--name goes with a URL or --command.")
         return read_mcp_config(source, folder=folder)
-    outline = Outline(folder)
+    outline = DraftServers(folder)
     if source is not None:
         outline.add_url(source, name=name, headers=headers)
         return outline

@@ -16,13 +16,13 @@ from toolcell.contract import Grant, ToolSpec
 from toolcell.policy.decision import Verdict, bind, decide, parameters_of, withheld
 from toolcell.policy.document import Case, ServerTable
 from toolcell.policy.errors import Denied, Key, dotted, quoted, suggest
-from toolcell.policy.globs import example, is_literal
+from toolcell.policy.globs import common_match, is_literal
 from toolcell.policy.loading import load_policy
 from toolcell.policy.lock import Listings
 from toolcell.policy.model import CLIENT, Policy, Rule
 from toolcell.policy.servers import credentials_in, is_cleartext, is_http_url
 
-Found = Iterator[tuple[Key, str]]
+Warnings = Iterator[tuple[Key, str]]
 
 _WRITE_VERB = re.compile(
     r"(?i:add|cancel|create|delete|drop|edit|insert|move|refund|remove|send|set|update|write)"
@@ -30,7 +30,7 @@ _WRITE_VERB = re.compile(
 )
 
 
-class Report(Struct, frozen=True, kw_only=True):
+class CheckResult(Struct, frozen=True, kw_only=True):
     """What checking found. Each failure and warning is one line that starts with a key."""
 
     passed: int
@@ -42,22 +42,25 @@ class Report(Struct, frozen=True, kw_only=True):
         return not self.failures
 
 
-def check_file(path: str | os.PathLike[str]) -> Report:
+Report = CheckResult  # its name in 0.1
+
+
+def check_file(path: str | os.PathLike[str]) -> CheckResult:
     """Load a policy without its secrets, and check it. Raises PolicyError if it does not load."""
     return check(load_policy(path, secrets=False))
 
 
-def check(policy: Policy, listings: Listings | None = None) -> Report:
-    """Run the tests and gather warnings; more of them if the servers' `listings` are at hand."""
+def check(policy: Policy, listings: Listings | None = None) -> CheckResult:
+    """Run the tests and gather warnings. With `listings`, also compare with the real tools."""
     failures = [
         f"tests[{number}]: {quoted(case.call)} {problem}"
         for number, case in enumerate(policy.tests, 1)
-        if (problem := _failure(policy, case))
+        if (problem := _run_test(policy, case))
     ]
     passed = len(policy.tests) - len(failures)
     if policy.skills and not os.path.isdir(policy.skills):
         failures.append(f"skills: there is no folder {quoted(policy.document.skills or '')}")
-    return Report(passed=passed, failures=failures, warnings=review(policy, listings or {}))
+    return CheckResult(passed=passed, failures=failures, warnings=_warnings(policy, listings or {}))
 
 
 def _rule(policy: Policy, call: str) -> Rule | None:
@@ -65,13 +68,13 @@ def _rule(policy: Policy, call: str) -> Rule | None:
     return policy.rule(server, tool)
 
 
-def _failure(policy: Policy, case: Case) -> str | None:
+def _run_test(policy: Policy, case: Case) -> str | None:
     earlier = []
     for call in case.after:
         if (rule := _rule(policy, call)) is None:
             return f"cannot come after {quoted(call)}, which is not listed"
         earlier.append(rule)
-    verdict = _verdict(policy, case, earlier)
+    verdict = _simulate_call(policy, case, earlier)
     if verdict.action != case.expect:
         why = f" ({verdict.reason})" if verdict.reason else ""
         return f"expected {case.expect}, got {verdict.action}{why}"
@@ -80,15 +83,15 @@ def _failure(policy: Policy, case: Case) -> str | None:
     return None
 
 
-def _grant(case: Case, sources: list[str]) -> Grant:
+def _test_grant(case: Case, sources: list[str]) -> Grant:
     if case.grant:
         return Grant(tenant=case.grant.tenant, subject=case.grant.subject, claims=case.grant.claims)
     claims = {source.removeprefix("claims."): "test" for source in sources}
     return Grant(tenant="test", subject="test", claims=claims)
 
 
-def _verdict(policy: Policy, case: Case, earlier: list[Rule]) -> Verdict:
-    """The broker's steps, on a tool that is taken to have every parameter that the call uses."""
+def _simulate_call(policy: Policy, case: Case, earlier: list[Rule]) -> Verdict:
+    """Decide as the broker would, assuming that the tool has every bound parameter."""
     rule = _rule(policy, case.call)
     if rule is None:
         return Verdict("deny", "the tool is not listed under read or write")
@@ -96,7 +99,7 @@ def _verdict(policy: Policy, case: Case, earlier: list[Rule]) -> Verdict:
     sources = [*rule.bind_arguments.values(), *(server.bind_headers.values() if server else ())]
     parameters = () if rule.unbound else rule.bind_arguments
     spec = ToolSpec(name=rule.tool, input_schema={"properties": {each: {} for each in parameters}})
-    grant = _grant(case, sources)
+    grant = _test_grant(case, sources)
     try:
         bound = bind(policy, rule, spec, case.arguments, grant=grant, session="test", key="test")
     except Denied as refusal:
@@ -115,34 +118,33 @@ def _verdict(policy: Policy, case: Case, earlier: list[Rule]) -> Verdict:
     return verdict
 
 
-def review(policy: Policy, listings: Listings) -> list[str]:
-    """Warnings, one line each. A server in `listings` is also compared with its real tools."""
+def _warnings(policy: Policy, listings: Listings) -> list[str]:
     found = list(_vacuous_tests(policy))
     for server, table in policy.document.servers.items():
-        own = [*_unguarded_writes(policy, server, table), *_lists(policy, server, table)]
-        own += _credentials(table)
+        own = [*_unguarded_writes(policy, server, table), *_suspect_globs(policy, server, table)]
+        own += _exposed_credentials(table)
         if server in listings:
             names = {spec.name for spec in listings[server]}
-            own += _unmatched(table, names, "that the server lists")
-            own += _definitions(policy, server, listings[server])
+            own += _unmatched_globs(table, names, "that the server lists")
+            own += _conflicts_with_listing(policy, server, listings[server])
         elif policy.pins is not None:
-            own += _unmatched(table, policy.pins.get(server, {}), "in the lock file")
+            own += _unmatched_globs(table, policy.pins.get(server, {}), "in the lock file")
         found += [(("servers", server, *key), problem) for key, problem in own]
     return list(dict.fromkeys(f"{dotted(key)}: {problem}" for key, problem in found))
 
 
-def _unguarded_writes(policy: Policy, server: str, table: ServerTable) -> Found:
+def _unguarded_writes(policy: Policy, server: str, table: ServerTable) -> Warnings:
     waivers = [glob for glob, each in table.tools.items() if each.approval is False]
     for glob in table.write:
         for waiver in waivers:
-            name = example(glob, waiver)
+            name = common_match(glob, waiver)
             rule = policy.rule(server, name) if name else None
             if rule and not (rule.approval or rule.constraints or rule.max_calls or rule.quotas):
                 what = quoted(waiver if is_literal(waiver) else glob)
                 yield ("write",), f"{what} has no approval, argument rule, max_calls or quota"
 
 
-def _lists(policy: Policy, server: str, table: ServerTable) -> Found:
+def _suspect_globs(policy: Policy, server: str, table: ServerTable) -> Warnings:
     if not table.read and not table.write:
         yield (), "allows no tool; list some under read or write"
     for setting, globs in (("read", table.read), ("write", table.write)):
@@ -151,7 +153,7 @@ def _lists(policy: Policy, server: str, table: ServerTable) -> Found:
                 problem = "may match nothing; give one name or glob (*, ?, [abc]) in each item"
                 yield (setting,), f"{quoted(glob)} {problem}"
     for glob in table.read:
-        rule = policy.rule(server, example(glob, "*") or glob)
+        rule = policy.rule(server, common_match(glob, "*") or glob)
         if not rule or rule.access == "write" or rule.approval:
             continue
         if not glob.strip("*") and policy.pins is None:
@@ -161,7 +163,7 @@ def _lists(policy: Policy, server: str, table: ServerTable) -> Found:
             yield ("read",), f"{quoted(glob)} is named like a write"
 
 
-def _credentials(table: ServerTable) -> Found:
+def _exposed_credentials(table: ServerTable) -> Warnings:
     for key in credentials_in(table):
         yield key, "seems to hold a credential; use ${NAME} and keep it in the environment"
     url = table.url or ""
@@ -169,7 +171,7 @@ def _credentials(table: ServerTable) -> Found:
         yield ("url",), "headers cross the network unencrypted; use https://"
 
 
-def _unmatched(table: ServerTable, names: Collection[str], where: str) -> Found:
+def _unmatched_globs(table: ServerTable, names: Collection[str], where: str) -> Warnings:
     settings = {"read": table.read, "write": table.write, "unbound": table.unbound}
     for setting, globs in {**settings, "tools": tuple(table.tools)}.items():
         for glob in globs:
@@ -177,7 +179,7 @@ def _unmatched(table: ServerTable, names: Collection[str], where: str) -> Found:
                 yield (setting,), f"{quoted(glob)} matches no tool {where}{suggest(glob, names)}"
 
 
-def _definitions(policy: Policy, server: str, specs: Sequence[ToolSpec]) -> Found:
+def _conflicts_with_listing(policy: Policy, server: str, specs: Sequence[ToolSpec]) -> Warnings:
     unlocked = replace(policy, pins=None)
     for spec in specs:
         rule = policy.rule(server, spec.name)
@@ -197,7 +199,7 @@ def _definitions(policy: Policy, server: str, specs: Sequence[ToolSpec]) -> Foun
                 yield ("tools",), problem + suggest(argument, parameters)
 
 
-def _vacuous_tests(policy: Policy) -> Found:
+def _vacuous_tests(policy: Policy) -> Warnings:
     for index, case in enumerate(policy.tests):
         server = case.call.partition(".")[0]
         if case.expect == "deny" and server != CLIENT and server not in policy.servers:

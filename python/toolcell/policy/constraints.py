@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from toolcell.policy.errors import Key, Mistake, dotted, suggest
+from toolcell.policy.errors import BadConfig, Key, dotted, suggest
 
-_FOR_TYPE = {
+_KEYWORDS_BY_TYPE = {
     "number": "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf",
     "string": "minLength maxLength pattern format",
     "array": "items prefixItems contains minContains maxContains minItems maxItems uniqueItems "
@@ -15,14 +15,14 @@ _FOR_TYPE = {
     "object": "properties patternProperties additionalProperties propertyNames required "
     "minProperties maxProperties dependentRequired dependentSchemas unevaluatedProperties",
 }
-_TYPE_OF = {word: kind for kind, words in _FOR_TYPE.items() for word in words.split()}
-_SAME_VALUE = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas"}
-_NOTES = {"title", "description", "examples", "$comment"}
-_KEYWORDS = {"type", "enum", "const", "$ref", "$defs", *_TYPE_OF, *_SAME_VALUE, *_NOTES}
-_BY_NAME = {"properties", "patternProperties", "dependentSchemas", "$defs"}
-_PARTS = {"items", "prefixItems", "contains", "properties", "patternProperties"}
-_PARTS |= {"additionalProperties", "unevaluatedItems", "unevaluatedProperties"}
-_HOLD_SCHEMAS = _SAME_VALUE | _BY_NAME | _PARTS | {"propertyNames"}
+_TYPE_OF = {word: kind for kind, words in _KEYWORDS_BY_TYPE.items() for word in words.split()}
+_COMBINATORS = {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas"}
+_ANNOTATIONS = {"title", "description", "examples", "$comment"}
+_KEYWORDS = {"type", "enum", "const", "$ref", "$defs", *_TYPE_OF, *_COMBINATORS, *_ANNOTATIONS}
+_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "$defs"}
+_CHILD_KEYWORDS = {"items", "prefixItems", "contains", "properties", "patternProperties"}
+_CHILD_KEYWORDS |= {"additionalProperties", "unevaluatedItems", "unevaluatedProperties"}
+_HAS_SUBSCHEMAS = _COMBINATORS | _SCHEMA_MAPS | _CHILD_KEYWORDS | {"propertyNames"}
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -39,12 +39,12 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def require_json(value: Any, key: Key) -> None:
-    """Refuse what TOML has and JSON lacks."""
+    """Refuse the TOML values that JSON lacks: dates, times, nan and inf."""
     for leaf in leaves(value):
         if not isinstance(leaf, str | int | float):
-            raise Mistake(key, "JSON has no dates or times; put the value in quotes")
+            raise BadConfig(key, "JSON has no dates or times; put the value in quotes")
         if isinstance(leaf, float) and not math.isfinite(leaf):
-            raise Mistake(key, "JSON has no nan or inf")
+            raise BadConfig(key, "JSON has no nan or inf")
 
 
 def _lint(schema: dict[str, Any], key: Key, *, needs_type: bool) -> None:
@@ -54,25 +54,25 @@ def _lint(schema: dict[str, Any], key: Key, *, needs_type: bool) -> None:
     kinds = ["number" if kind == "integer" else kind for kind in kinds]
     for word, value in schema.items():
         if word not in _KEYWORDS:
-            raise Mistake((*key, word), f"unknown JSON Schema keyword{suggest(word, _KEYWORDS)}")
+            raise BadConfig((*key, word), f"unknown JSON Schema keyword{suggest(word, _KEYWORDS)}")
         if word in _TYPE_OF and _TYPE_OF[word] not in kinds:
             if kinds:
-                raise Mistake((*key, word), f'has no effect unless type is "{_TYPE_OF[word]}"')
+                raise BadConfig((*key, word), f'has no effect unless type is "{_TYPE_OF[word]}"')
             if needs_type and not schema.keys() & {"enum", "const"}:
-                raise Mistake(key, f"needs type, or a value of another type would pass {word}")
-        if word not in _HOLD_SCHEMAS:
+                raise BadConfig(key, f"needs type, or a value of another type would pass {word}")
+        if word not in _HAS_SUBSCHEMAS:
             continue
         inner: list[tuple[Key, Any]] = [((), value)]
         if isinstance(value, list):
             inner = [((index,), each) for index, each in enumerate(value)]
-        elif word in _BY_NAME and isinstance(value, dict):
+        elif word in _SCHEMA_MAPS and isinstance(value, dict):
             inner = [((name,), each) for name, each in value.items()]
         for step, each in inner:
             if isinstance(each, dict):
-                _lint(each, (*key, word, *step), needs_type=word in _PARTS)
+                _lint(each, (*key, word, *step), needs_type=word in _CHILD_KEYWORDS)
 
 
-def _is_portable(leaf: Any) -> bool:
+def _fits_64_bits(leaf: Any) -> bool:
     # A server that wraps or rounds a wider number would act on another value than was checked.
     if isinstance(leaf, int | float):
         return -(2**63) <= leaf < 2**63
@@ -80,7 +80,7 @@ def _is_portable(leaf: Any) -> bool:
 
 
 class Constraint:
-    """What one argument must be. Raises Mistake if the schema is unfit."""
+    """What one argument must be. Raises BadConfig if the schema is invalid or too loose."""
 
     def __init__(self, argument: str, schema: dict[str, Any], key: Key) -> None:
         import jsonschema_rs
@@ -91,7 +91,7 @@ class Constraint:
         require_json(schema, key)
         if not schema.keys() & {"type", "enum", "const"}:
             _lint(schema, key, needs_type=False)
-            raise Mistake(key, "needs type, enum or const")
+            raise BadConfig(key, "needs type, enum or const")
         try:
             self._validator = jsonschema_rs.Draft202012Validator(
                 schema,
@@ -107,21 +107,21 @@ class Constraint:
                 problem += "; lookaround and backreferences are not supported"
             elif place[-1:] == ("type",):
                 problem = "expected string, number, integer, boolean, array, object or null"
-            raise Mistake((*key, *place), f"is not valid JSON Schema: {problem}") from None
+            raise BadConfig((*key, *place), f"is not valid JSON Schema: {problem}") from None
         _lint(schema, key, needs_type=True)
 
     def problem(self, value: Any) -> str | None:
-        """What `value` breaks, in the schema's words and with none of the value's."""
-        if not all(map(_is_portable, leaves(value))):
+        """The rule that `value` breaks, or None. The message never quotes the value."""
+        if not all(map(_fits_64_bits, leaves(value))):
             return "numbers must be finite and fit in 64 bits"
         try:
             self._validator.validate(value)
         except ValueError as error:
             path = getattr(error, "schema_path", None)
-            return self._broken(path) if path else "must be a JSON value"
+            return self._describe_rule(path) if path else "must be a JSON value"
         return None
 
-    def _broken(self, path: list[str | int]) -> str:
+    def _describe_rule(self, path: list[str | int]) -> str:
         wanted: Any = self.schema
         try:
             for step in path:

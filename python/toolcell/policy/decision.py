@@ -14,7 +14,7 @@ from toolcell.policy.lock import hash_json
 from toolcell.policy.model import Policy, Rule
 from toolcell.policy.servers import fits_header
 
-_DERIVED = "tcs1-"
+_SESSION_PREFIX = "tcs1-"
 
 
 class Bound(Struct, frozen=True):
@@ -25,7 +25,7 @@ class Bound(Struct, frozen=True):
 
 
 class Verdict(Struct, frozen=True):
-    """`reason` names the rule, and holds none of the call's values."""
+    """The decision on a call. `reason` names the rule, and holds none of the call's values."""
 
     action: Action
     reason: str = ""
@@ -35,31 +35,31 @@ class Verdict(Struct, frozen=True):
 _ALLOW = Verdict("allow")
 
 
-def _fold(name: str) -> str:
+def _casefold(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def lookalike(name: str, others: Iterable[str]) -> bool:
+def _has_lookalike(name: str, others: Iterable[str]) -> bool:
     """Whether a lenient server could take one of `others` for `name`.
 
     Go's JSON decoder ignores case, and Protobuf's reads `tenantId` as `tenant_id`.
     """
 
-    def skeleton(text: str) -> str:
-        return _fold(text).replace("_", "").replace("-", "").strip()
+    def normalize(text: str) -> str:
+        return _casefold(text).replace("_", "").replace("-", "").strip()
 
-    wanted = skeleton(name)
-    return any(other != name and skeleton(other) == wanted for other in others)
+    wanted = normalize(name)
+    return any(other != name and normalize(other) == wanted for other in others)
 
 
 def session_value(grant: Grant, session: str | None) -> str | None:
-    """The session as servers see it. No two tenants can arrive at the same value."""
+    """The session as servers see it. Two tenants never get the same value."""
     if session is None:
         return None
-    # A caller with no tenant keeps its own value, unless that could pass for a derived one.
-    if grant.tenant is None and _DERIVED not in _fold(session):
+    # A caller with no tenant keeps its own value, unless it looks like a tenant's hashed one.
+    if grant.tenant is None and _SESSION_PREFIX not in _casefold(session):
         return session
-    return _DERIVED + hash_json([grant.tenant, session])[:40]
+    return _SESSION_PREFIX + hash_json([grant.tenant, session])[:40]
 
 
 def parameters_of(spec: ToolSpec) -> Collection[str]:
@@ -67,7 +67,7 @@ def parameters_of(spec: ToolSpec) -> Collection[str]:
     return properties if isinstance(properties, dict) else ()
 
 
-def _lacking(rule: Rule, spec: ToolSpec) -> str | None:
+def _missing_bound_parameter(rule: Rule, spec: ToolSpec) -> str | None:
     for name in () if rule.unbound else rule.bind_arguments:
         if name not in parameters_of(spec):
             return f"it has no parameter {quoted(name)} to bind, and is not listed in unbound"
@@ -83,10 +83,10 @@ def withheld(policy: Policy, server: str, spec: ToolSpec) -> str | None:
         known = spec.name in (policy.pins or {}).get(server, {})
         state = "differs from the one in" if known else "is not in"
         return f"its definition {state} the lock file; review it and run `toolcell lock`"
-    return _lacking(rule, spec)
+    return _missing_bound_parameter(rule, spec)
 
 
-def _value(source: str, grant: Grant, session: str | None, key: str | None, label: str) -> Any:
+def _value_of(source: str, grant: Grant, session: str | None, key: str | None, label: str) -> Any:
     if source == "session":
         return session_value(grant, session)
     if source == "idempotency_key":
@@ -112,22 +112,23 @@ def bind(
     key: str | None,
 ) -> Bound:
     """Add the bound values to a script's `arguments`. Raises Denied."""
-    if lacking := _lacking(rule, spec):
-        raise Denied(f"the tool is withheld: {lacking}")
+    if missing := _missing_bound_parameter(rule, spec):
+        raise Denied(f"the tool is withheld: {missing}")
     final = dict(arguments)
     parameters = parameters_of(spec)
     for name, source in rule.bind_arguments.items():
         label = f"bind_arguments.{name}"
-        if name in arguments or lookalike(name, (a for a in arguments if a not in parameters)):
+        if name in arguments or _has_lookalike(name, (a for a in arguments if a not in parameters)):
             raise Denied(f"{label} is set by the host; leave {name} out")
-        if name in parameters and (value := _value(source, grant, session, key, label)) is not None:
+        value = _value_of(source, grant, session, key, label) if name in parameters else None
+        if value is not None:
             final[name] = value
 
     headers = {}
     server = policy.servers.get(rule.server)
     for name, source in server.bind_headers.items() if server else ():
         label = f"bind_headers.{name}"
-        value = _value(source, grant, session, key, label)
+        value = _value_of(source, grant, session, key, label)
         if value is None:
             continue
         if type(value) not in (str, int) or not fits_header(str(value)):
@@ -144,7 +145,7 @@ def _broken_constraint(rule: Rule, arguments: Mapping[str, Any]) -> str | None:
         name = constraint.argument
         if name not in arguments:
             return f"{constraint.label}: must be given, since the policy constrains it"
-        if lookalike(name, unchecked):
+        if _has_lookalike(name, unchecked):
             return f"{constraint.label}: is also given under another spelling"
         if problem := constraint.problem(arguments[name]):
             return f"{constraint.label}: {problem}"
@@ -160,29 +161,29 @@ def decide(
     counts: Mapping[str, int],
     sources: Set[str],
 ) -> Verdict:
-    """Allow a call, hold it for approval, or deny it. Quotas are the store's to count.
+    """Allow a call, hold it for approval, or deny it. The store checks quotas separately.
 
-    `arguments` are the bound ones, `counts` the run's earlier calls by `Rule.counters`, and
-    `sources` the `from` globs that were already hit.
+    `arguments` come from `bind`. `counts` holds the run's earlier calls by `Rule.counters`.
+    `sources` holds the flows' `from` globs that earlier calls matched.
     """
     if rule.access == "write" and mode not in ("write", "dry_run"):
         return Verdict("deny", f"{rule.server}.{rule.tool} is a write, and the mode is read")
     if broken := _broken_constraint(rule, arguments):
         return Verdict("deny", broken)
-    for label, most in rule.max_calls.items():
-        if counts.get(label, 0) >= most:
-            return Verdict("deny", f"{label}.max_calls: at most {most} in one run")
+    for label, limit in rule.max_calls.items():
+        if counts.get(label, 0) >= limit:
+            return Verdict("deny", f"{label}.max_calls: at most {limit} in one run")
 
-    held = None
+    needs_approval = None
     for number, flow in enumerate(policy.flows, 1):
         if flow.source in sources and matches_call(flow.to, rule.server, rule.tool):
             outcome = "is denied" if flow.action == "deny" else "needs approval"
             reason = f"flows[{number}]: {flow.to} {outcome} once {flow.source} was called"
             if flow.action == "deny":
                 return Verdict("deny", reason)
-            held = held or Verdict("approve", reason)
-    if held:
-        return held
+            needs_approval = needs_approval or Verdict("approve", reason)
+    if needs_approval:
+        return needs_approval
     if rule.approval:
         reason = f"{rule.server}.{rule.tool} needs approval"
         return Verdict("approve", reason, user_may_confirm=rule.approval == "user")

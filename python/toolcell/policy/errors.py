@@ -1,4 +1,4 @@
-"""What goes wrong with a policy or a call, and how the place is named."""
+"""The errors of loading and applying a policy, and how their messages name a key."""
 
 import difflib
 import json
@@ -20,8 +20,8 @@ class Denied(Exception):
     """The policy refuses a call. The message names the rule and holds none of the call's values."""
 
 
-class Mistake(Exception):
-    """A wrong key, found by code that does not know which file it is reading."""
+class BadConfig(Exception):
+    """A problem at one key of a file. `in_file` adds the file's name."""
 
     def __init__(self, key: Key, problem: str) -> None:
         super().__init__(f"{dotted(key)}: {problem}" if key else problem)
@@ -29,11 +29,11 @@ class Mistake(Exception):
 
 @contextmanager
 def in_file(file: object) -> Iterator[None]:
-    """Turn a Mistake into a PolicyError that names `file`."""
+    """Turn a BadConfig into a PolicyError that names `file`."""
     try:
         yield
-    except Mistake as mistake:
-        raise PolicyError(f"{file}: {mistake}") from None
+    except BadConfig as error:
+        raise PolicyError(f"{file}: {error}") from None
     except RecursionError:
         raise PolicyError(f"{file}: is nested too deeply") from None
 
@@ -56,7 +56,7 @@ def dotted(key: Key) -> str:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """The tail of a message that offers the nearest valid name, if there is any."""
+    """A "did you mean" ending for a message, or nothing if there is no valid name."""
     by_lower = {each.lower(): each for each in valid}
     typed = unicodedata.normalize("NFKC", name[:80]).lower()
     nearest = difflib.get_close_matches(typed, by_lower, n=1, cutoff=0)

@@ -14,7 +14,7 @@ def matches_any(name: str, globs: Iterable[str]) -> bool:
 
 
 def is_visible(glob: str) -> bool:
-    """Whether a glob is what it seems to be to someone who reads the file."""
+    """Whether a glob has no invisible character, and no space at either end."""
     return glob.isprintable() and glob == glob.strip()
 
 
@@ -38,8 +38,8 @@ def _shared_character(first: str, second: str) -> str | None:
     return next((c for c in candidates if fnmatchcase(c, first) and fnmatchcase(c, second)), None)
 
 
-def example(first: str, second: str) -> str | None:
-    """A name that matches both globs, and as few others as may be; None if there is none."""
+def common_match(first: str, second: str) -> str | None:
+    """A name that matches both globs, and as few other globs as possible; None if there is none."""
     for name, glob in ((first, second), (second, first)):
         if is_literal(name):
             return name if fnmatchcase(name, glob) else None
@@ -69,4 +69,4 @@ def example(first: str, second: str) -> str | None:
 
 def overlap(first: str, second: str) -> bool:
     """Whether some name matches both globs."""
-    return example(first, second) is not None
+    return common_match(first, second) is not None

@@ -11,9 +11,16 @@ import msgspec
 
 from toolcell.limits import BadLimit, Limits, parse_duration, parse_limits
 from toolcell.policy.constraints import require_json
-from toolcell.policy.credentials import spellings, worth_masking
-from toolcell.policy.document import Document, keys_of, parse_toml, read_table, read_text
-from toolcell.policy.errors import Key, Mistake, PolicyError, in_file, quoted, suggest
+from toolcell.policy.credentials import echoed_forms, worth_masking
+from toolcell.policy.document import (
+    MISPLACED_KEY,
+    Document,
+    keys_of,
+    parse_toml,
+    read_table,
+    read_text,
+)
+from toolcell.policy.errors import BadConfig, Key, PolicyError, in_file, quoted, suggest
 from toolcell.policy.globs import is_visible, overlap, split_call
 from toolcell.policy.lock import Pins, hash_json, lock_path, read_pins
 from toolcell.policy.model import CLIENT, Policy, ToolRules
@@ -80,9 +87,9 @@ def _is_policy(file: Path) -> bool:
         return False
     try:
         data = parse_toml(read_text(file))
-    except (Mistake, RecursionError):
+    except (BadConfig, RecursionError):
         return True  # Loading it says what is wrong.
-    # Another tool's settings have no key like ours. A policy with a typo does, and must be seen.
+    # Skip other tools' TOML files, but not a policy with a misspelt key, which must be reported.
     ours = keys_of(Document)
     return not data or any(difflib.get_close_matches(key[:80], ours, cutoff=0.8) for key in data)
 
@@ -96,9 +103,9 @@ def _env(env: Env | None, secrets: bool) -> Env | None:
 def build_policy(
     data: dict[str, Any], name: str, folder: Path, env: Env | None, pins: Pins | None = None
 ) -> Policy:
-    """A policy from parsed TOML. With no `env`, `${NAME}` stays. Raises Mistake."""
+    """A policy from parsed TOML. With no `env`, `${NAME}` stays. Raises BadConfig."""
     if type(version := data.get("version")) is int and version > 1:
-        raise Mistake(("version",), "is newer than this Toolcell, which reads version 1")
+        raise BadConfig(("version",), "is newer than this Toolcell, which reads version 1")
     document = read_table(data, Document)
     folder = folder.absolute()
     limits = _limits(document)
@@ -108,7 +115,7 @@ def build_policy(
     _check_flows(document, tools)
     _check_tests(document)
     built = [build_server(server, table, folder, env) for server, table in document.servers.items()]
-    forms = {form for _, found in built for each in found for form in spellings(each)}
+    forms = {form for _, found in built for each in found for form in echoed_forms(each)}
     return Policy(
         name=name,
         digest=_digest(document, pins),
@@ -142,24 +149,22 @@ def _limits(document: Document) -> Limits:
     try:
         return parse_limits(document.limits)
     except BadLimit as error:
-        problem = str(error)
-        if error.key in keys_of(Document):
-            problem = "unknown key here; move it above the file's first [table]"
-        raise Mistake(("limits", error.key), problem) from None
+        problem = MISPLACED_KEY if error.key in keys_of(Document) else str(error)
+        raise BadConfig(("limits", error.key), problem) from None
 
 
 def _approval_ttl(document: Document) -> float:
     try:
         seconds = parse_duration(document.approval_ttl)
     except ValueError as error:
-        raise Mistake(("approval_ttl",), str(error)) from None
+        raise BadConfig(("approval_ttl",), str(error)) from None
     if not 0 < seconds <= 366 * 86400:
-        raise Mistake(("approval_ttl",), 'must be above 0 and at most "366d"')
+        raise BadConfig(("approval_ttl",), 'must be above 0 and at most "366d"')
     return seconds
 
 
 def _check_globs(document: Document) -> None:
-    """A pasted space in `write` would leave the real tool to a glob in `read`."""
+    """With a stray space in `write`, the tool could match a `read` glob and skip approval."""
     lists: dict[Key, Iterable[str]] = {
         ("redact",): document.redact,
         ("client", "script"): document.client.script,
@@ -172,13 +177,13 @@ def _check_globs(document: Document) -> None:
     for key, globs in lists.items():
         for glob in globs:
             if not is_visible(glob):
-                raise Mistake(key, f"{quoted(glob)} has a stray space or an invisible character")
+                raise BadConfig(key, f"{quoted(glob)} has a stray space or an invisible character")
 
 
 def _check_imports(document: Document) -> None:
     for index, module in enumerate(document.imports or ()):
         if not all(part.isidentifier() for part in module.split(".")):
-            raise Mistake(("imports", index), 'expected one module\'s name, such as "json"')
+            raise BadConfig(("imports", index), 'expected one module\'s name, such as "json"')
 
 
 def _check_flows(document: Document, tools: Mapping[str, ToolRules]) -> None:
@@ -194,7 +199,9 @@ def _check_flows(document: Document, tools: Mapping[str, ToolRules]) -> None:
             ):
                 calls = [f"{server}.{each}" for server, globs in allowed.items() for each in globs]
                 hint = suggest(glob, calls if "." in glob else allowed)
-                raise Mistake(("flows", index, side), f"{quoted(glob)} names no allowed tool{hint}")
+                raise BadConfig(
+                    ("flows", index, side), f"{quoted(glob)} names no allowed tool{hint}"
+                )
 
 
 def _check_tests(document: Document) -> None:
@@ -205,4 +212,4 @@ def _check_tests(document: Document) -> None:
             require_json(case.grant.claims, (*key, "grant", "claims"))
         for place, call in [("call", case.call), *(("after", each) for each in case.after)]:
             if not all(call.partition(".")):
-                raise Mistake((*key, place), f"expected server.tool, got {quoted(call)}")
+                raise BadConfig((*key, place), f"expected server.tool, got {quoted(call)}")

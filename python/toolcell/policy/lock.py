@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from toolcell.contract import ToolSpec
 from toolcell.policy.document import Table, parse_toml, read_table, read_text
-from toolcell.policy.errors import Mistake, PolicyError, dotted, in_file
+from toolcell.policy.errors import BadConfig, PolicyError, dotted, in_file
 
 if TYPE_CHECKING:
     from toolcell.policy.model import Policy
@@ -36,7 +36,10 @@ class _LockFile(Table, frozen=True):
 
 
 def hash_json(value: Any) -> str:
-    """A SHA-256 that depends on neither key order nor the Python version."""
+    """A SHA-256 that depends on neither key order nor the Python version.
+
+    Lock files hold these. `record.digest` encodes JSON differently, so it cannot replace this.
+    """
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
@@ -72,18 +75,18 @@ def read_pins(path: Path) -> Pins | None:
     with in_file(path):
         data = parse_toml(read_text(path))
         if data.get("version") != LOCK_VERSION:
-            raise Mistake(("version",), f"expected {LOCK_VERSION}; run `toolcell lock` again")
+            raise BadConfig(("version",), f"expected {LOCK_VERSION}; run `toolcell lock` again")
         pins = read_table(data, _LockFile).servers
         for server, tools in pins.items():
             for tool, digest in tools.items():
                 if not re.fullmatch(r"sha256:[0-9a-f]{64}", digest):
                     problem = "is not a hash; run `toolcell lock` again"
-                    raise Mistake(("servers", server, tool), problem)
+                    raise BadConfig(("servers", server, tool), problem)
         return pins
 
 
 class Lock(Struct, frozen=True, kw_only=True):
-    """A lock file's text, and how it differs from the policy's present one, as `server.tool`."""
+    """A lock file's text, and each `server.tool` that differs from the current lock file."""
 
     text: str
     pins: Pins

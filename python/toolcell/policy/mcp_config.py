@@ -16,10 +16,11 @@ import msgspec
 
 from toolcell.policy.credentials import credential_spans, is_secret_setting
 from toolcell.policy.document import FENCE_HINT, ServerTable, read_text
-from toolcell.policy.errors import Key, Mistake, dotted, in_file, quoted, suggest
+from toolcell.policy.errors import BadConfig, Key, dotted, in_file, quoted, suggest
 from toolcell.policy.loading import build_policy
 from toolcell.policy.model import CLIENT, Policy
 from toolcell.policy.servers import (
+    NOT_A_URL,
     TRANSPORT_HEADER,
     build_server,
     is_http_url,
@@ -36,9 +37,9 @@ _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
 _REFERENCE = re.compile(r"\$\{(?:([^${}]*)\})?")
 
 _URL_KEYS = ("url", "serverUrl", "httpUrl")
-_READ_KEYS = {*_URL_KEYS, "command", "args", "env", "cwd", "headers", "type", "transport"}
-_READ_KEYS |= {"transportType", "disabled", "enabled"}
-_IDLE_KEYS = {"name", "description", "timeout", "gallery", "version", "dev", "icon"}
+_USED_KEYS = {*_URL_KEYS, "command", "args", "env", "cwd", "headers", "type", "transport"}
+_USED_KEYS |= {"transportType", "disabled", "enabled"}
+_IGNORED_KEYS = {"name", "description", "timeout", "gallery", "version", "dev", "icon"}
 _TRANSPORTS: dict[str, Literal["sse", "http"] | None] = {
     "": None,
     "stdio": None,
@@ -53,8 +54,8 @@ def variable_name(text: str) -> str:
     return name if name[:1].isalpha() else f"MCP_{name}"
 
 
-class Outline:
-    """What `toolcell init` knows before it has listed any tools.
+class DraftServers:
+    """The servers of a policy being drafted, with their credentials replaced by variables.
 
     `variables` maps each variable that the user must set to the key that needs it. `notes` say
     what was renamed or left out. Neither holds a secret.
@@ -65,12 +66,12 @@ class Outline:
         self.servers: dict[str, ServerTable] = {}
         self.variables: dict[str, str] = {}
         self.notes: list[str] = []
-        self._values: dict[str, str] = {}
-        self._needs: dict[str, list[str]] = {}
+        self._credentials: dict[str, str] = {}
+        self._required: dict[str, list[str]] = {}
         self._reserved: set[str] = set()
 
     def reserve(self, text: str) -> None:
-        """Keep clear of the variables in `text`, or one server would get another's credential."""
+        """Never reuse a variable in `text`, or one server would get another's credential."""
         for name in re.findall(r"\$\{(?:[a-zA-Z]+:(?!-))?([^${}:]+)", text):
             self._reserved |= {name, variable_name(name)}
 
@@ -80,7 +81,7 @@ class Outline:
         """Add an HTTP server; a path that ends in /sse means legacy SSE. Raises PolicyError."""
         with in_file("init"):
             if not is_http_url(url):
-                raise Mistake((), "expected an http:// or https:// address, with no spaces")
+                raise BadConfig((), NOT_A_URL)
             parts = urlsplit(url)
             labels = (parts.hostname or "").split(".")[:-1]
             words = [each for each in labels if each not in ("mcp", "api", "www")]
@@ -100,45 +101,45 @@ class Outline:
         table: ServerTable,
         translate: Callable[[str, Key], str] = lambda text, _: text,
     ) -> None:
-        """Add a server. `translate` puts the rest of a setting in our syntax. Raises Mistake."""
-        server = self._free_name(name)
+        """Add a server. `translate` rewrites another client's `${...}`. Raises BadConfig."""
+        server = self._unused_name(name)
         self.reserve(msgspec.json.encode(table).decode())
         needs: dict[str, str] = {}
 
-        def lift(text: str, key: Key) -> str:
-            called = setting_name(table, key)
+        def replace_credentials(text: str, key: Key) -> str:
+            setting = setting_name(table, key)
             pieces, done = [], 0
-            for start, end in credential_spans(called, text):
-                variable = self._keep(server, key, called, text[start:end])
+            for start, end in credential_spans(setting, text):
+                variable = self._store_credential(server, key, setting, text[start:end])
                 pieces += [translate(text[done:start], key), f"${{{variable}}}"]
                 done = end
-            lifted = "".join([*pieces, translate(text[done:], key)])
-            for variable in required_variables(lifted):
+            cleaned = "".join([*pieces, translate(text[done:], key)])
+            for variable in required_variables(cleaned):
                 needs.setdefault(variable, dotted(("servers", server, *key)))
-            return lifted
+            return cleaned
 
-        lifted = map_settings(table, lift)
+        cleaned = map_settings(table, replace_credentials)
         if not table.transport and re.match(r"[^?#]*/sse/?($|[?#])", table.url or ""):
-            lifted = msgspec.structs.replace(lifted, transport="sse")
-        build_server(server, lifted, self.folder, None)
+            cleaned = msgspec.structs.replace(cleaned, transport="sse")
+        build_server(server, cleaned, self.folder, None)
         if server != name:
             self.notes.append(f"{quoted(name)} is called {server} in the policy")
-        self.servers[server] = lifted
-        self._needs[server] = list(needs)
+        self.servers[server] = cleaned
+        self._required[server] = list(needs)
         needs.pop("HOME", None)
         self.variables = needs | self.variables
 
     def unset(self, env: Mapping[str, str] | None = None) -> dict[str, list[str]]:
         """The servers that cannot be reached yet, each with the variables that it lacks."""
         known = self._env(env)
-        lacking = {
+        missing = {
             server: [variable for variable in needs if not known.get(variable)]
-            for server, needs in self._needs.items()
+            for server, needs in self._required.items()
         }
-        return {server: variables for server, variables in lacking.items() if variables}
+        return {server: variables for server, variables in missing.items() if variables}
 
     def policy(self, env: Mapping[str, str] | None = None) -> Policy:
-        """A policy to list tools with. It allows none, and lacks the servers in `unset`.
+        """A policy only for listing tools: it allows none, and omits the servers in `unset`.
 
         Raises PolicyError.
         """
@@ -149,13 +150,13 @@ class Outline:
             return build_policy(data, "draft", self.folder, self._env(env))
 
     def mentions_secret(self, text: str) -> bool:
-        """Whether `text`, which came from a server, repeats a credential that was moved out."""
-        return any(value in text for value in self._values.values())
+        """Whether `text`, which came from a server, contains one of the replaced credentials."""
+        return any(value in text for value in self._credentials.values())
 
     def _env(self, env: Mapping[str, str] | None) -> dict[str, str]:
-        return {**(os.environ if env is None else env), **self._values}
+        return {**(os.environ if env is None else env), **self._credentials}
 
-    def _free_name(self, name: str) -> str:
+    def _unused_name(self, name: str) -> str:
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name.rpartition("/")[2]).strip("_")[:60] or "tools"
         free, number = stem, 1
         while free in self.servers or free == CLIENT:
@@ -163,48 +164,48 @@ class Outline:
             free = f"{stem}_{number}"
         return free
 
-    def _keep(self, server: str, key: Key, called: str, value: str) -> str:
+    def _store_credential(self, server: str, key: Key, setting: str, value: str) -> str:
         """Remember a credential under a variable that nothing else uses."""
-        if key[0] == "env" and is_secret_setting(called):
-            stem = variable_name(called)
-        elif is_secret_setting(called) and called.lower() != "authorization":
-            stem = variable_name(f"{server}_{re.sub('(?i)^x-', '', called)}")
+        if key[0] == "env" and is_secret_setting(setting):
+            stem = variable_name(setting)
+        elif is_secret_setting(setting) and setting.lower() != "authorization":
+            stem = variable_name(f"{server}_{re.sub('(?i)^x-', '', setting)}")
         else:
             stem = variable_name(f"{server}_{'token' if key[0] == 'headers' else 'secret'}")
         free, number = stem, 1
-        while self._values.get(free, value) != value or free in self._reserved:
+        while self._credentials.get(free, value) != value or free in self._reserved:
             number += 1
             free = f"{stem}_{number}"
-        self._values[free] = value
+        self._credentials[free] = value
         return free
 
 
-def read_mcp_config(path: str | os.PathLike[str], *, folder: Path | None = None) -> Outline:
+def read_mcp_config(path: str | os.PathLike[str], *, folder: Path | None = None) -> DraftServers:
     """The servers in a client's JSON file, for a policy to be saved in `folder`.
 
     Raises PolicyError.
     """
     file = Path(path)
-    outline = Outline(folder)
+    draft = DraftServers(folder)
     with in_file(file):
         key, servers = _find_servers(_parse(read_text(file)))
-        outline.reserve(json.dumps(servers))
+        draft.reserve(json.dumps(servers))
         if len(servers) > MAX_SERVERS:
-            raise Mistake(key, f"has more than {MAX_SERVERS} servers")
+            raise BadConfig(key, f"has more than {MAX_SERVERS} servers")
         for name, entry in servers.items():
             if not isinstance(entry, dict):
-                raise Mistake((*key, name), "expected an object with command or url")
+                raise BadConfig((*key, name), "expected an object with command or url")
             if entry.get("disabled") is True or entry.get("enabled") is False:
-                outline.notes.append(f"{quoted(name)} is disabled, and was left out")
+                draft.notes.append(f"{quoted(name)} is disabled, and was left out")
             else:
-                _Entry(entry, (*key, name), file.absolute().parent, outline).add_as(name)
-        if not outline.servers:
-            raise Mistake(key, "has no server that is enabled")
-    return outline
+                _ServerConfig(entry, (*key, name), file.absolute().parent, draft).add_as(name)
+        if not draft.servers:
+            raise BadConfig(key, "has no server that is enabled")
+    return draft
 
 
 def _parse(text: str) -> Any:
-    # JSON5 parsers would read "C:\Users" as "C:Users". Blanking also keeps line numbers true.
+    # A JSON5 parser would read "C:\Users" as "C:Users". Spaces keep the line numbers right.
     for extra in (_COMMENT, _TRAILING_COMMA):
         text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
     try:
@@ -223,9 +224,9 @@ def _parse(text: str) -> Any:
             hint = "; the file is empty"
         elif text.lstrip().startswith('"'):
             hint = "; put { and } around it"
-        raise Mistake((), f"is not valid JSON: {error}{hint}") from None
+        raise BadConfig((), f"is not valid JSON: {error}{hint}") from None
     except UnicodeEncodeError:
-        raise Mistake((), "has a \\u escape that is half a character") from None
+        raise BadConfig((), "has a \\u escape that is half a character") from None
     return data
 
 
@@ -239,16 +240,18 @@ def _find_servers(data: Any) -> tuple[Key, dict[str, Any]]:
     entries = data.values() if isinstance(data, dict) else ()
     if entries and all(isinstance(e, dict) and e.keys() & {"command", *_URL_KEYS} for e in entries):
         return (), data
-    raise Mistake((), 'has no servers; expected an object of them under "mcpServers" or "servers"')
+    raise BadConfig(
+        (), 'has no servers; expected an object of them under "mcpServers" or "servers"'
+    )
 
 
-class _Entry:
-    """One server, as a client spells it."""
+class _ServerConfig:
+    """One server's entry in a client's JSON file."""
 
-    def __init__(self, entry: dict[str, Any], key: Key, home: Path, outline: Outline) -> None:
+    def __init__(self, entry: dict[str, Any], key: Key, home: Path, draft: DraftServers) -> None:
         self._entry = entry
         self._key = key
-        self._outline = outline
+        self._draft = draft
         self._in_workspace = home.name in (".vscode", ".cursor")
         self._workspace = home.parent if self._in_workspace else home
         self._env = self._texts("env")
@@ -257,13 +260,15 @@ class _Entry:
         url = next(filter(None, (self._text(self._entry.get(k), k) for k in _URL_KEYS)), "").strip()
         program = self._text(self._entry.get("command"), "command").strip()
         if bool(url) == bool(program):
-            raise Mistake(self._key, "needs either command or url" + (", not both" if url else ""))
-        for each in sorted(self._entry.keys() - _READ_KEYS - _IDLE_KEYS):
-            self._left_out(each)
+            raise BadConfig(
+                self._key, "needs either command or url" + (", not both" if url else "")
+            )
+        for each in sorted(self._entry.keys() - _USED_KEYS - _IGNORED_KEYS):
+            self._note_left_out(each)
         table = self._remote(url) if url else self._local(program)
-        self._outline.add(name, table, self._translate)
+        self._draft.add(name, table, self._translate)
 
-    def _left_out(self, *place: str) -> None:
+    def _note_left_out(self, *place: str) -> None:
         value = self._entry.get(place[0])
         if value:
             hints = {
@@ -272,36 +277,36 @@ class _Entry:
                 "oauth": "; see the oauth key",
             }
             note = f"{dotted((*self._key, *place))} was left out{hints.get(place[0], '')}"
-            self._outline.notes.append(note)
+            self._draft.notes.append(note)
 
     def _remote(self, url: str) -> ServerTable:
         for each in ("env", "args", "cwd"):
-            self._left_out(each)
+            self._note_left_out(each)
         keys = ("type", "transport", "transportType")
-        said = next((each for each in keys if self._entry.get(each)), "type")
-        kind = re.sub(r"[-_ ]", "", self._text(self._entry.get(said), said).lower())
+        key = next((each for each in keys if self._entry.get(each)), "type")
+        kind = re.sub(r"[-_ ]", "", self._text(self._entry.get(key), key).lower())
         if kind not in _TRANSPORTS:
-            raise Mistake((*self._key, said), f"unknown transport{suggest(kind, ('http', 'sse'))}")
+            raise BadConfig((*self._key, key), f"unknown transport{suggest(kind, ('http', 'sse'))}")
         headers = self._texts("headers")
         for name in list(filter(TRANSPORT_HEADER.fullmatch, headers)):
-            self._left_out("headers", name)
+            self._note_left_out("headers", name)
             del headers[name]
         return ServerTable(url=url, headers=headers, transport=_TRANSPORTS[kind])
 
     def _local(self, program: str) -> ServerTable:
-        self._left_out("headers")
+        self._note_left_out("headers")
         arguments = self._entry.get("args") or []
         if not isinstance(arguments, list):
-            raise Mistake((*self._key, "args"), "expected a list, with one argument in each item")
+            raise BadConfig((*self._key, "args"), "expected a list, with one argument in each item")
         command = [program, *(self._text(each, "args", i) for i, each in enumerate(arguments))]
         # Cursor takes a whole command line here. A path may have spaces too, but has a slash first.
         if not arguments and re.match(r"[\w.-]+ ", program):
             try:
                 command = shlex.split(program.replace("\\", "\\\\"))
             except ValueError:
-                raise Mistake((*self._key, "command"), "has a quote that is not closed") from None
+                raise BadConfig((*self._key, "command"), "has a quote that is not closed") from None
         cwd = self._text(self._entry.get("cwd"), "cwd")
-        elsewhere = self._workspace != self._outline.folder
+        elsewhere = self._workspace != self._draft.folder
         if elsewhere and (cwd or self._in_workspace) and not re.match(r"\$\{|[A-Za-z]:", cwd):
             cwd = str(self._workspace / cwd)
         return ServerTable(command=tuple(command), env=self._env, cwd=cwd or None)
@@ -311,12 +316,12 @@ class _Entry:
             return json.dumps(value)
         if value is None or isinstance(value, str):
             return value or ""
-        raise Mistake((*self._key, *place), "expected a string")
+        raise BadConfig((*self._key, *place), "expected a string")
 
     def _texts(self, key: str) -> dict[str, str]:
         table = self._entry.get(key) or {}
         if not isinstance(table, dict):
-            raise Mistake((*self._key, key), "expected an object of names and values")
+            raise BadConfig((*self._key, key), "expected an object of names and values")
         return {n: self._text(each, key, n) for n, each in table.items() if each is not None}
 
     def _translate(self, text: str, key: Key) -> str:
@@ -324,7 +329,7 @@ class _Entry:
 
     def _reference(self, match: re.Match[str], key: Key) -> str:
         inner = match[1] or ""
-        editors = {
+        editor_variables = {
             "workspaceFolder": str(self._workspace),
             "workspaceRoot": str(self._workspace),
             "workspaceFolderBasename": self._workspace.name,
@@ -332,12 +337,12 @@ class _Entry:
             "pathSeparator": os.sep,
             "/": os.sep,
         }
-        if inner in editors:
-            return editors[inner]
+        if inner in editor_variables:
+            return editor_variables[inner]
         if variable := re.fullmatch(r"(env:)?([A-Za-z_][A-Za-z0-9_]*(?::-.*)?)", inner):
             # mcp-remote and shells expand an argument's ${NAME} themselves, from the entry's env.
-            theirs = key[0] == "command" and self._env.get(inner, match[0]) != match[0]
-            return f"${match[0]}" if theirs else f"${{{variable[2]}}}"
+            is_literal = key[0] == "command" and self._env.get(inner, match[0]) != match[0]
+            return f"${match[0]}" if is_literal else f"${{{variable[2]}}}"
         if prompt := re.fullmatch(r"(?:env|input|config|command|workspaceFolder):(.+)", inner):
             return f"${{{variable_name(prompt[1])}}}"
         return f"${match[0]}"

@@ -15,7 +15,7 @@ from toolcell.limits import Limits, parse_duration
 from toolcell.policy.constraints import Constraint, leaves
 from toolcell.policy.document import Case, ClientTable, Document, Results, ServerTable, ToolTable
 from toolcell.policy.document import Flow as Flow
-from toolcell.policy.errors import Key, Mistake, dotted, quoted, suggest
+from toolcell.policy.errors import BadConfig, Key, dotted, quoted, suggest
 from toolcell.policy.globs import matches_any, matches_call, overlap
 from toolcell.policy.lock import Pins, fingerprint
 
@@ -39,8 +39,8 @@ _SECRET_ENDING = re.compile(
     r"|(api|access|private|secret|signing|license)key|connectionstring)s?$"
 )
 _SECRET_WORDS = frozenset({"auth", "bearer", "jwt", "pwd", "otp", "cvv", "cvc"})
-_CURSORS = frozenset({"page", "next", "continuation", "pagination", "cursor", "sync", "start"})
-_HARMLESS = re.compile(
+_CURSOR_WORDS = frozenset({"page", "next", "continuation", "pagination", "cursor", "sync", "start"})
+_HARMLESS_WORD = re.compile(
     r"ids?|url|uri|endpoint|host|hostname|port|path|file|dir|folder|home|root|region|user|username"
     r"|name|email|account|project|org|team|tenant|workspace|bucket|database|db|model|version|sha"
     r"|commit|image|type|mode|method|header|scopes?|issuer|ttl|timeout|length|count|enabled|python"
@@ -76,7 +76,7 @@ class Rule(Struct, frozen=True, kw_only=True):
         return tuple(self.max_calls)
 
 
-class _Clause(Struct, frozen=True):
+class _GlobRule(Struct, frozen=True):
     glob: str
     label: str
     table: ToolTable
@@ -88,7 +88,7 @@ def check_sources(bindings: Mapping[str, str], key: Key) -> None:
     for name, source in bindings.items():
         if source not in SOURCES and not re.fullmatch(r"claims\.\S+", source):
             hint = suggest(source, [*SOURCES, "claims.NAME"])
-            raise Mistake((*key, name), f"expected {', '.join(SOURCES)} or claims.NAME{hint}")
+            raise BadConfig((*key, name), f"expected {', '.join(SOURCES)} or claims.NAME{hint}")
 
 
 def _parse_quota(text: str, name: str, key: Key) -> Quota:
@@ -100,7 +100,7 @@ def _parse_quota(text: str, name: str, key: Key) -> Quota:
             seconds = 0
         if 1 <= seconds <= 366 * 86400:
             return Quota(name=name, count=int(match[1]), seconds=seconds, text=text.strip())
-    raise Mistake(
+    raise BadConfig(
         key,
         'expected calls/period, such as "100/day"; a period is second, minute, hour, day, week, '
         'or a duration from "1s" to "366d"',
@@ -108,7 +108,7 @@ def _parse_quota(text: str, name: str, key: Key) -> Quota:
 
 
 class ToolRules:
-    """The tools that one server's table allows. Raises Mistake if its rules do not add up."""
+    """The tools that one server's table allows. Raises BadConfig if a rule is invalid."""
 
     def __init__(self, server: str, table: ServerTable) -> None:
         self._server = server
@@ -118,17 +118,17 @@ class ToolRules:
         check_sources(table.bind_arguments, (*key, "bind_arguments"))
         for index, glob in enumerate(table.unbound):
             self._require_allowed(glob, (*key, "unbound", index))
-        self._clauses = [
-            self._clause(glob, each, (*key, "tools", glob)) for glob, each in table.tools.items()
+        self._glob_rules = [
+            self._glob_rule(glob, each, (*key, "tools", glob)) for glob, each in table.tools.items()
         ]
-        self._require_one_source(key)
+        self._refuse_conflicting_bindings(key)
 
     def rule(self, tool: str) -> Rule | None:
         access: Access = "write" if matches_any(tool, self._table.write) else "read"
         if access == "read" and not matches_any(tool, self._table.read):
             return None
-        clauses = [each for each in self._clauses if fnmatchcase(tool, each.glob)]
-        tables = [each.table for each in clauses]
+        matching = [each for each in self._glob_rules if fnmatchcase(tool, each.glob)]
+        tables = [each.table for each in matching]
         approvals = [each.approval for each in tables if each.approval is not None]
         results = {each.results for each in tables if each.results} or {self._table.results}
         bindings = dict(self._table.bind_arguments)
@@ -142,21 +142,21 @@ class ToolRules:
             results="text" if "text" in results else "auto",
             bind_arguments=bindings,
             unbound=matches_any(tool, self._table.unbound),
-            constraints=tuple(one for each in clauses for one in each.constraints),
+            constraints=tuple(one for each in matching for one in each.constraints),
             max_calls={
                 each.label: each.table.max_calls
-                for each in clauses
+                for each in matching
                 if each.table.max_calls is not None
             },
-            quotas=tuple(each.quota for each in clauses if each.quota),
+            quotas=tuple(each.quota for each in matching if each.quota),
         )
 
     def _require_allowed(self, glob: str, key: Key) -> None:
         if not any(overlap(glob, allowed) for allowed in self.globs):
             problem = f"{quoted(glob)} names no tool that read or write allows"
-            raise Mistake(key, problem + suggest(glob, self.globs))
+            raise BadConfig(key, problem + suggest(glob, self.globs))
 
-    def _clause(self, glob: str, table: ToolTable, key: Key) -> _Clause:
+    def _glob_rule(self, glob: str, table: ToolTable, key: Key) -> _GlobRule:
         self._require_allowed(glob, key)
         check_sources(table.bind_arguments, (*key, "bind_arguments"))
         constraints = tuple(
@@ -166,12 +166,12 @@ class ToolRules:
         quota = None
         if table.quota is not None:
             quota = _parse_quota(table.quota, f"{self._server}.{glob}", (*key, "quota"))
-        return _Clause(
-            glob, f"servers.{self._server}.tools.{_spelled(glob)}", table, constraints, quota
+        return _GlobRule(
+            glob, f"servers.{self._server}.tools.{_glob_label(glob)}", table, constraints, quota
         )
 
-    def _require_one_source(self, key: Key) -> None:
-        """Neither of two sources for one argument is the stricter, so there is no winner."""
+    def _refuse_conflicting_bindings(self, key: Key) -> None:
+        """Where rules overlap the stricter wins, but neither of two bindings is stricter."""
         places = [("*", key, self._table.bind_arguments)] + [
             (glob, (*key, "tools", glob), table.bind_arguments)
             for glob, table in self._table.tools.items()
@@ -181,10 +181,10 @@ class ToolRules:
             for name in bindings.keys() & more.keys():
                 if bindings[name] != more[name] and overlap(glob, other):
                     problem = f"is already bound to {bindings[name]} by {dotted(place)}"
-                    raise Mistake((*later, "bind_arguments", name), problem)
+                    raise BadConfig((*later, "bind_arguments", name), problem)
 
 
-def _spelled(glob: str) -> str:
+def _glob_label(glob: str) -> str:
     # Two long globs must not share a counter, and `dotted` shortens.
     return dotted((glob,)) if len(glob) <= 80 else f'"{glob}"'
 
@@ -316,13 +316,13 @@ def name_words(name: str) -> list[str]:
 
 
 def is_harmless(name: str) -> bool:
-    """Whether a name says that its value is an id, a place or the like."""
-    return any(map(_HARMLESS.fullmatch, name_words(name)[-1:]))
+    """Whether a name says that its value is an id, a URL, a path or the like."""
+    return any(map(_HARMLESS_WORD.fullmatch, name_words(name)[-1:]))
 
 
 def is_secret_argument(name: str) -> bool:
     """Whether an argument's name marks it as secret: `api_key` does, `page_token` does not."""
-    return _is_secret_argument(name[-80:])
+    return _is_secret_argument(name[-80:])  # cut short to bound the cache
 
 
 @lru_cache(maxsize=4096)
@@ -331,7 +331,7 @@ def _is_secret_argument(name: str) -> bool:
     if not words or is_harmless(name):
         return False
     if words[-1].endswith("token"):
-        return _CURSORS.isdisjoint([*words, words[-1].removesuffix("token")])
+        return _CURSOR_WORDS.isdisjoint([*words, words[-1].removesuffix("token")])
     return words[-1] in _SECRET_WORDS or any(
         _SECRET_ENDING.search("".join(words[:end])) for end in range(1, len(words) + 1)
     )

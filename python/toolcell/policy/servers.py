@@ -16,7 +16,7 @@ from toolcell.policy.credentials import (
     is_secret_setting,
 )
 from toolcell.policy.document import ServerTable
-from toolcell.policy.errors import Key, Mistake
+from toolcell.policy.errors import BadConfig, Key
 from toolcell.policy.lock import hash_json
 from toolcell.policy.model import CLIENT, OAuth, Server, check_sources, is_harmless
 
@@ -27,6 +27,7 @@ _REFERENCE = re.compile(r"\$\$\{|\$\{(?:([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\
 
 SERVER_NAME = r"[A-Za-z0-9_-]{1,64}"
 MAX_HEADER = 8192
+NOT_A_URL = "expected an http:// or https:// address, with no spaces"
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
@@ -59,7 +60,7 @@ def is_cleartext(url: str) -> bool:
 
 
 def map_settings(table: ServerTable, change: Callable[[str, Key], str]) -> ServerTable:
-    """`table`, with `change` applied to each setting in which `${NAME}` may stand."""
+    """`table`, with `change` applied to each setting that may contain `${NAME}`."""
     oauth = table.oauth
     if oauth:
         texts = {name: each for name, each in asdict(oauth).items() if isinstance(each, str)}
@@ -99,9 +100,10 @@ def credentials_in(table: ServerTable) -> dict[Key, set[str]]:
 
 
 def without_credentials(table: ServerTable, more: Iterable[str] = ()) -> ServerTable:
-    """`table` less its credentials and `more`, fit to be hashed in public.
+    """`table` with its credentials and `more` blanked, so that its hash is safe to show.
 
-    A value that merely looks random stays: it may name the target, and no hash gives it away.
+    A value that merely looks random stays: it may identify the server, and is too random to guess
+    from a hash.
     """
     longest_first = sorted(more, key=lambda each: (-len(each), each))
 
@@ -127,7 +129,7 @@ def _expand_variables(
     def value_of(match: re.Match[str], place: Key) -> str:
         name, default = match.groups()
         if match[0] == "${":
-            raise Mistake(place, "expected ${NAME} or ${NAME:-default}; write $${ for a plain ${")
+            raise BadConfig(place, "expected ${NAME} or ${NAME:-default}; write $${ for a plain ${")
         if env is None:
             return match[0]
         if name is None:
@@ -135,7 +137,7 @@ def _expand_variables(
         value = env.get(name) or (sys.executable if name == PYTHON else default)
         if value is None:
             state = "is empty" if name in env else "is not set"
-            raise Mistake(place, f"the environment variable {name} {state}")
+            raise BadConfig(place, f"the environment variable {name} {state}")
         used.append((name, value, place))
         return value
 
@@ -148,12 +150,14 @@ def _expand_variables(
 def build_server(
     name: str, written: ServerTable, folder: Path, env: Mapping[str, str] | None
 ) -> tuple[Server, set[str]]:
-    """A server and its credentials. With no `env`, `${NAME}` stays. Raises Mistake."""
+    """A server and its credentials. With no `env`, `${NAME}` stays. Raises BadConfig."""
     key: Key = ("servers", name)
     if name == CLIENT:
-        raise Mistake(key, "this name is reserved for the tools of a bridge caller; choose another")
+        raise BadConfig(
+            key, "this name is reserved for the tools of a bridge caller; choose another"
+        )
     if not re.fullmatch(SERVER_NAME, name):
-        raise Mistake(key, "a server's name is 1 to 64 letters, digits, _ or -")
+        raise BadConfig(key, "a server's name is 1 to 64 letters, digits, _ or -")
     _check_transport(written, key)
     table, variables = _expand_variables(written, key, env)
     table = replace(table, headers={n: each.strip(" \t") for n, each in table.headers.items()})
@@ -163,14 +167,14 @@ def build_server(
         _check_urls(table, key, expanded=env is not None)
         _check_headers(table, key)
 
-    evident = {each for found in credentials_in(table).values() for each in found}
-    named: set[str] = set()
+    detected = {each for found in credentials_in(table).values() for each in found}
+    from_secret_variables: set[str] = set()
     for variable, value, place in variables:
         if is_secret_setting(variable):
-            named |= find_credentials(variable, value, guess=False)
+            from_secret_variables |= find_credentials(variable, value, guess=False)
         elif not is_harmless(setting_name(table, place)):
-            evident |= find_credentials(variable, value)
-    public = without_credentials(table, named)
+            detected |= find_credentials(variable, value)
+    public = without_credentials(table, from_secret_variables)
     if written.command and public.command and PYTHON in written.command[0]:
         # One installation's interpreter has several paths, and an upgrade may move it.
         public = replace(public, command=("python", *public.command[1:]))
@@ -187,11 +191,11 @@ def build_server(
         bind_headers=table.bind_headers,
         oauth=OAuth(**asdict(table.oauth)) if table.oauth else None,
     )
-    return server, evident | named | _login_credentials(table)
+    return server, detected | from_secret_variables | _login_credentials(table)
 
 
 def _login_credentials(table: ServerTable) -> set[str]:
-    """A client secret of any shape, and what an HTTP client makes of a user and a password."""
+    """The OAuth client secret, and each user and password as Basic authentication sends it."""
     found = set()
     logins = re.findall(r"^\w+://([^/?#]*:[^/?#]*)@", table.url or "")
     if table.oauth and not table.oauth.client_secret.startswith("${"):
@@ -213,26 +217,28 @@ def _address(public: ServerTable) -> str:
 
 def _check_transport(table: ServerTable, key: Key) -> None:
     if (table.url is None) == (table.command is None):
-        raise Mistake(key, "needs either url or command" + (", not both" if table.url else ""))
-    mine, other = ("url", "command") if table.url else ("command", "url")
+        raise BadConfig(key, "needs either url or command" + (", not both" if table.url else ""))
+    given, other = ("url", "command") if table.url else ("command", "url")
     for setting in ("env", "cwd") if table.url else ("headers", "bind_headers", "oauth"):
         if getattr(table, setting):
             hint = "; use bind_arguments" if setting == "bind_headers" else ""
-            raise Mistake((*key, setting), f"needs a {other}, and this server has a {mine}{hint}")
+            raise BadConfig(
+                (*key, setting), f"needs a {other}, and this server has a {given}{hint}"
+            )
     if table.transport and (table.transport == "stdio") == bool(table.url):
-        raise Mistake((*key, "transport"), f'"{table.transport}" needs a {other}')
+        raise BadConfig((*key, "transport"), f'"{table.transport}" needs a {other}')
 
 
 def _check_command(table: ServerTable, key: Key) -> None:
     if not table.command or not table.command[0]:
-        raise Mistake((*key, "command"), "needs a program to run")
+        raise BadConfig((*key, "command"), "needs a program to run")
     for name in table.env:
         if not re.fullmatch(r"[^=\x00]+", name):
-            raise Mistake((*key, "env", name), "is not a name for an environment variable")
+            raise BadConfig((*key, "env", name), "is not a name for an environment variable")
 
     def refuse_nul(text: str, place: Key) -> str:
         if "\0" in text:
-            raise Mistake((*key, *place), "has a NUL character")
+            raise BadConfig((*key, *place), "has a NUL character")
         return text
 
     map_settings(table, refuse_nul)
@@ -241,10 +247,10 @@ def _check_command(table: ServerTable, key: Key) -> None:
 def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        whole = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
-    return whole and url.isprintable() and " " not in url
+    return valid and url.isprintable() and " " not in url
 
 
 def _check_urls(table: ServerTable, key: Key, *, expanded: bool) -> None:
@@ -255,9 +261,9 @@ def _check_urls(table: ServerTable, key: Key, *, expanded: bool) -> None:
         if not expanded and "${" in url:
             continue
         if not is_http_url(url):
-            raise Mistake((*key, *place), "expected an http:// or https:// address, with no spaces")
+            raise BadConfig((*key, *place), NOT_A_URL)
         if table.oauth and not table.oauth.allow_insecure_http and is_cleartext(url):
-            raise Mistake((*key, *place), "OAuth needs https://, or oauth.allow_insecure_http")
+            raise BadConfig((*key, *place), "OAuth needs https://, or oauth.allow_insecure_http")
 
 
 def _check_headers(table: ServerTable, key: Key) -> None:
@@ -267,15 +273,15 @@ def _check_headers(table: ServerTable, key: Key) -> None:
         for name in headers:
             place = (*key, setting, name)
             if not _HEADER_NAME.fullmatch(name):
-                raise Mistake(place, "is not a name for an HTTP header")
+                raise BadConfig(place, "is not a name for an HTTP header")
             if TRANSPORT_HEADER.fullmatch(name):
-                raise Mistake(place, "the transport sets this header itself")
+                raise BadConfig(place, "the transport sets this header itself")
             if name.lower() in taken:
-                raise Mistake(place, f"this header is already set by {taken[name.lower()]}")
+                raise BadConfig(place, f"this header is already set by {taken[name.lower()]}")
             taken[name.lower()] = setting
     for name, value in table.headers.items():
         if value and not fits_header(value):
             problem = (
                 f"a header is at most {MAX_HEADER} printable ASCII characters, with no line break"
             )
-            raise Mistake((*key, "headers", name), problem)
+            raise BadConfig((*key, "headers", name), problem)

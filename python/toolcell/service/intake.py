@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from toolcell.catalog import BadSchema, Catalog, NoSuchTool
-from toolcell.catalog.schemas import Checker
+from toolcell.catalog.schemas import SchemaChecker
 from toolcell.contract import (
     MAX_INPUTS,
     MAX_NESTING,
@@ -100,7 +100,7 @@ def code_of(request: Request, catalog: Catalog) -> str:
         known = ", ".join(catalog.skills) or "none"
         raise Refused(400, f"is not one of this policy's skills ({known})", field="skill")
     inputs = msgspec.to_builtins(request.inputs)
-    if problem := Checker(skill.input_schema).problem(inputs):
+    if problem := SchemaChecker(skill.input_schema).problem(inputs):
         raise Refused(400, problem, field="inputs")
     return f"skills.{skill.name}(**inputs)"
 
@@ -125,7 +125,7 @@ def complete(request: Request, policy: Policy, mode: Mode) -> Request:
     if request.output_schema is not None:
         _check_json(request.output_schema, "output_schema", MAX_SCRIPT)
         try:
-            Checker(request.output_schema)
+            SchemaChecker(request.output_schema)
         except BadSchema as error:
             raise Refused(400, str(error), field="output_schema") from None
     return replace(

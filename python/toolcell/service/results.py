@@ -7,7 +7,7 @@ import msgspec
 
 from toolcell.broker import RunHost, over_limit
 from toolcell.broker.broker import unanswered
-from toolcell.catalog.schemas import Checker
+from toolcell.catalog.schemas import SchemaChecker
 from toolcell.contract import MAX_NESTING, Call, Error, Notice, Pending, Result, nests_deeper
 from toolcell.engines.base import Outcome
 from toolcell.record import warn_of_writes
@@ -47,7 +47,7 @@ def _value(outcome: Outcome, host: RunHost, run: Run) -> Any:
         checked = value
         if outcome.result is None:
             checked = _parse(output.text("stdout"), "There is no result, and the printed text")
-        if problem := Checker(schema).problem(checked):
+        if problem := SchemaChecker(schema).problem(checked):
             message = clip(f"The result breaks output_schema: {problem}", 600)
             raise RunEnded(Error("contract", message))
         value = checked

@@ -18,7 +18,7 @@ from toolcell.bridge import BridgeOptions
 from toolcell.bridge.model import ModelServer
 from toolcell.bridge.steps import Accounting, ChatError
 from toolcell.catalog import BadArguments, BadSchema, PagingError, paging
-from toolcell.catalog.schemas import Checker
+from toolcell.catalog.schemas import SchemaChecker
 from toolcell.catalog.shapes import shape
 from toolcell.contract import MAX_NESTING, nests_deeper
 from toolcell.engines.base import Job
@@ -158,7 +158,7 @@ def schema(data):
     with contextlib.suppress(BadArguments):
         catalog.tools[0].arguments([], value)
     try:
-        problem = Checker(given).problem(value)
+        problem = SchemaChecker(given).problem(value)
     except BadSchema:
         return "bad schema"
     assert problem is None or problem.isprintable(), f"text: {problem!r}"
