@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tc_core import link, stop
+from tc_core import host, stop
 
 unawaited = {}
 started = []
@@ -50,19 +50,19 @@ def awaitable(value):
 def _report():
     for _, name, line in list(unawaited.values())[:5]:
         where = f" on line {line}" if line else ""
-        link.ask("warn", "never_awaited", f"{name}(){where} was never awaited, so it did not run.")
+        host.ask("warn", "never_awaited", f"{name}(){where} was never awaited, so it did not run.")
     if [task for task in started if not task.done()]:
-        link.ask("warn", "never_awaited", "A task that nothing awaited was cut off by the end.")
+        host.ask("warn", "never_awaited", "A task that nothing awaited was cut off by the end.")
     for task in [task for task in started if task.done() and task.exception() is not None]:
         from tc_errors import arrived, guard
 
         error = arrived(task.exception())
         guard(error)
         if task not in awaited:
-            link.ask("warn", "never_awaited", f"A task that nothing awaited failed: {error!r}")
+            host.ask("warn", "never_awaited", f"A task that nothing awaited failed: {error!r}")
 
 
-link.endings.append(_report)
+host.endings.append(_report)
 
 
 async def _delivered(future, line, unpack):
@@ -76,7 +76,7 @@ async def _delivered(future, line, unpack):
 
 def start(request, unpack):
     key = new_key()
-    future = link.ask("start", *request, key)
+    future = host.ask("start", *request, key)
     task = asyncio.create_task(_delivered(future, request[3], unpack))
     in_flight[task] = key
     return task
@@ -132,7 +132,7 @@ async def wait_for(value, timeout):
         await asyncio.wait([task], timeout=timeout)
         if not task.done():
             if task in in_flight:
-                link.ask("cancel", in_flight[task])
+                host.ask("cancel", in_flight[task])
             elif not is_sleep:
                 stop("unsupported", "cancelling a coroutine when asyncio.wait_for times out")
             raise TimeoutError

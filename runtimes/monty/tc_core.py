@@ -1,9 +1,9 @@
-"""The link to the host, and the end of a script."""
+"""The calls to the host, and the end of a script."""
 
 import json
 
 
-class Link:
+class Host:
     """What the program's header fills in. A module cannot see the script's globals."""
 
     ask = None
@@ -13,13 +13,13 @@ class Link:
     endings = None
 
 
-link = Link()
-link.endings = []
+host = Host()
+host.endings = []
 
 
 def stop(kind, message):
     """End the run. The host never resumes the script, so nothing can catch this."""
-    link.ask("stop", kind, message)
+    host.ask("stop", kind, message)
 
 
 def encode(value):
@@ -38,7 +38,7 @@ def finish(value):
         from tc_asyncio import run
 
         value = run(value)
-    for ending in link.endings:
+    for ending in host.endings:
         ending()
     if value is None:
         return None
@@ -46,4 +46,4 @@ def finish(value):
         text = encode(value)
     except TypeError as error:
         stop("contract", f"The result cannot be returned: {error}"[:300])
-    return text if len(text) <= link.output else False
+    return text if len(text) <= host.output else False

@@ -4,7 +4,7 @@ An instance of such a class is a plain object. It travels in a native `Exception
 ends with its class, line and number, and each handler swaps the two back.
 """
 
-from tc_core import link
+from tc_core import host
 
 MARK = "\x1f\u2063"
 IN_FLIGHT = 4096
@@ -90,7 +90,7 @@ def _mark_as_own(error):
     if isinstance(error, SUSPECT) and report not in cleared:
         cleared.add(report)
         try:  # noqa: SIM105
-            link.ask("made", *report)
+            host.ask("made", *report)
         except (NotImplementedError, RecursionError):
             pass  # Inside a builtin's callback the host is out of reach.
     return error
@@ -154,13 +154,13 @@ def matches(error, kind):
 
 def _settle():
     while doubts:
-        link.direct("caught", *doubts[-1])
+        host.direct("caught", *doubts[-1])
         doubts.pop()
 
 
 def _ask_once_settled(*request):
     _settle()
-    return link.direct(*request)
+    return host.direct(*request)
 
 
 def guard(error):
@@ -176,11 +176,11 @@ def guard(error):
         _settle()
     except (NotImplementedError, RecursionError):
         # Inside a builtin's callback the host is out of reach: tell it before anything else.
-        link.ask = _ask_once_settled
+        host.ask = _ask_once_settled
 
 
-link.direct = link.ask
-link.endings.append(_settle)
+host.direct = host.ask
+host.endings.append(_settle)
 
 
 def hit(kind):
@@ -194,15 +194,15 @@ def hit(kind):
 
 def _warn_of_key():
     message = "On Monty, a KeyError holds its key as a string, also where the key was a number."
-    link.ask("warn", "engine_difference", message)
+    host.ask("warn", "engine_difference", message)
 
 
 def bind(error):
     """What an `except ... as name` clause names, once the name is set."""
-    if type(error) is KeyError and error.args and _warn_of_key not in link.endings:
+    if type(error) is KeyError and error.args and _warn_of_key not in host.endings:
         key = error.args[0]
         if key in ("None", "True", "False") or key.lstrip("-(")[:1].isdigit() or key[:2] == "('":
-            link.endings.append(_warn_of_key)
+            host.endings.append(_warn_of_key)
     return (BaseException,)
 
 

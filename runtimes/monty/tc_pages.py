@@ -1,6 +1,6 @@
 """`paginate`."""
 
-from tc_core import link
+from tc_core import host
 from tc_iterators import islice
 from tc_tools import LAZY, Tool, pack, unpack
 
@@ -37,7 +37,7 @@ class Pages:
             message = f"{tool._tc_name} repeated a cursor that it had given before; paging stopped"
             raise tool_error("ToolError", message, self.line)
         self.asked.add(arguments)
-        answer = link.ask("call", tool._tc_via, tool._tc_name, arguments, self.line, True)
+        answer = host.ask("call", tool._tc_via, tool._tc_name, arguments, self.line, True)
         items, keywords = unpack(answer, self.line)
         if keywords is not None:
             self.following = pack((), {key: keywords[key] for key in sorted(keywords)})

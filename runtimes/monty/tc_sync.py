@@ -6,7 +6,7 @@ In Monty `asyncio.run` awaits in place, also inside a task, so plain methods can
 import asyncio
 
 from tc_asyncio import create_task, new_key, run
-from tc_core import link, stop
+from tc_core import host, stop
 from tc_errors import StopAsyncIteration, arrived, guard
 
 
@@ -48,7 +48,7 @@ def iterated(source):
 async def _queue_up(waiters):
     key = new_key()
     waiters.append(key)
-    await link.ask("gate", key)
+    await host.ask("gate", key)
 
 
 class Semaphore:
@@ -70,7 +70,7 @@ class Semaphore:
 
     def release(self):
         if self._waiters:
-            link.ask("open", self._waiters.pop(0))
+            host.ask("open", self._waiters.pop(0))
         else:
             self._free += 1
 
@@ -110,7 +110,7 @@ class Event:
     def set(self):
         self._set = True
         while self._waiters:
-            link.ask("open", self._waiters.pop(0))
+            host.ask("open", self._waiters.pop(0))
 
     def clear(self):
         self._set = False

@@ -2,7 +2,7 @@
 
 import json
 
-from tc_core import encode, link, stop
+from tc_core import encode, host, stop
 
 BLOCK, LATER, LAZY = 0, 1, 2
 
@@ -72,7 +72,7 @@ def send(site, tool, args, kwargs):
         from tc_asyncio import start
 
         return start(request, unpack)
-    return unpack(link.ask("call", *request, False), site._tc_line)
+    return unpack(host.ask("call", *request, False), site._tc_line)
 
 
 def _child(parent, name):

@@ -1,6 +1,5 @@
 """Keeps the service and its workers within their memory, by stopping the runs that hold most."""
 
-import asyncio
 import contextlib
 import ctypes
 import gc
@@ -17,7 +16,7 @@ from toolcell.limits import GIB
 from toolcell.runs.run import Run
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_MIN_INTERVAL, _MAX_INTERVAL = 0.005, 0.05
+_MIN_INTERVAL, MAX_INTERVAL = 0.005, 0.05
 _COLLECT_INTERVAL = 1.0
 # Bytes a second, if a script on every core did nothing but fill memory.
 _FASTEST_GROWTH = 2 * GIB * (os.cpu_count() or 1)
@@ -65,22 +64,18 @@ class MemoryGuard:
     def in_use(self) -> int:
         return sum(map(_private_bytes, [None, *self._pids()]))
 
-    async def watch(self, runs: Collection[Run]) -> None:
-        """Returns once there is no run, and no shortage."""
-        interval = _MAX_INTERVAL
-        while runs or self.is_short:
-            await asyncio.sleep(interval)
-            began = time.thread_time()
-            if (excess := self.in_use() - self._limit) > 0:
-                self._reclaim()
-                excess = self.in_use() - self._limit
-            self.is_short = excess > 0
-            if excess > 0:
-                self._shed(excess)
-            # Sooner as the room runs out, but measuring many processes must not fill the loop.
-            interval = min(-excess / _FASTEST_GROWTH, _MAX_INTERVAL) if runs else _MAX_INTERVAL
-            cost = min(4 * (time.thread_time() - began), _MAX_INTERVAL)
-            interval = max(interval, cost, _MIN_INTERVAL)
+    def check(self) -> float:
+        """Stop runs if memory is short, and give the seconds until the next check."""
+        began = time.thread_time()
+        if (excess := self.in_use() - self._limit) > 0:
+            self._reclaim()
+            excess = self.in_use() - self._limit
+        self.is_short = excess > 0
+        if excess > 0:
+            self._shed(excess)
+        # Sooner as the room runs out, but measuring many processes must not fill the event loop.
+        cost = 4 * (time.thread_time() - began)
+        return min(max(-excess / _FASTEST_GROWTH, cost, _MIN_INTERVAL), MAX_INTERVAL)
 
     def _reclaim(self) -> None:
         """No run should be stopped for garbage, and with none admitted, nothing collects it."""

@@ -20,7 +20,7 @@ from toolcell.runs.journal import Journal
 from toolcell.runs.policies import Policies
 from toolcell.runs.run import CANCELLED, Run, RunEnded, lease_lost
 from toolcell.service.intake import find_names
-from toolcell.service.memory import MemoryGuard
+from toolcell.service.memory import MAX_INTERVAL, MemoryGuard
 from toolcell.service.results import make_result
 from toolcell.service.settings import Settings
 from toolcell.store import Conflict, LeaseLost, StoreError
@@ -53,7 +53,7 @@ class Runner:
         self._by_tenant: Counter[str | None] = Counter()
         self._hosts: dict[Run, RunHost] = {}
         self._remote: dict[Run, RemoteRun] = {}
-        self._watching: asyncio.Task[None] | None = None
+        self._memory_timer: asyncio.TimerHandle | None = None
 
     def start(self, run: Run, claim: Claim | None = None) -> Run:
         """Raises Refused at once if there is no room: a queue would only hide the overload."""
@@ -74,8 +74,8 @@ class Runner:
         if run.is_new:
             self.by_id[run.id] = run
         self.tasks[run] = asyncio.create_task(self._run(run, claim))
-        if self._watching is None or self._watching.done():
-            self._watching = asyncio.create_task(self.memory.watch(self.tasks))
+        if self._memory_timer is None:
+            self._check_memory_after(MAX_INTERVAL)
         return run
 
     async def drain(self, timeout: float) -> None:
@@ -88,8 +88,16 @@ class Runner:
             for host in self._hosts.values():
                 host.cancel_writes_after()
             timeout = 0.05
-        if self._watching is not None:
-            self._watching.cancel()
+        if self._memory_timer is not None:
+            self._memory_timer.cancel()
+
+    def _check_memory_after(self, seconds: float) -> None:
+        self._memory_timer = asyncio.get_running_loop().call_later(seconds, self._check_memory)
+
+    def _check_memory(self) -> None:
+        self._memory_timer, interval = None, self.memory.check()
+        if self.tasks or self.memory.is_short:
+            self._check_memory_after(interval if self.tasks else MAX_INTERVAL)
 
     def _memory_of_runs(self) -> dict[Run, int]:
         sizes = {run: run.journal.usage.bytes_read for run in self._hosts}

@@ -32,7 +32,7 @@ from toolcell.engines.base import (
 from toolcell.script import TooComplex, prepare
 from toolcell.workers import protocol
 from toolcell.workers.confinement import confine
-from toolcell.workers.protocol import Channel, Done, Event, Report, Start
+from toolcell.workers.protocol import Channel, Done, Event, Events, Start
 
 _NICENESS = 5
 _TICK, _HEARTBEAT = 0.02, 0.5
@@ -117,10 +117,10 @@ class RemoteHost:
         run, limit = self._start.run, protocol.max_message(self._start.limits)
         if events := [self._events.popleft() for _ in range(len(self._events))]:
             try:
-                self._channel.send(Report(run, events), limit)
+                self._channel.send(Events(run, events), limit)
             except (ValueError, OverflowError):
                 # If it were sent, the service would end this worker, with all its other runs.
-                self._channel.send(Report(run, [Done(_failed("exception", BAD_MESSAGE))]))
+                self._channel.send(Events(run, [Done(_failed("exception", BAD_MESSAGE))]))
                 self.task.cancel()
 
     async def _ask(self, event: Event) -> Any:
@@ -151,7 +151,7 @@ class RemoteHost:
     async def wait(self, only: int | None = None, until_ns: int | None = None) -> Delivery | None:
         if until_ns is not None:
             until_ns = min(max(until_ns, 0), 2**63 - 1)
-        answer: protocol.Answer = await self._ask(protocol.Wait(only, until_ns))
+        answer: protocol.WaitEnded = await self._ask(protocol.Wait(only, until_ns))
         self.now_ns = answer.now_ns
         return answer.delivery
 
@@ -243,7 +243,7 @@ async def _serve(setup: protocol.Setup) -> None:
     except EngineUnavailable as error:
         channel = Channel(protocol.ToWorker, lambda _: None, lambda _: _exit())
         await loop.create_unix_connection(lambda: channel, sock=connection)
-        channel.send(protocol.Unavailable(str(error)[:2000]))
+        channel.send(protocol.StartFailed(str(error)[:2000]))
         return
     dispatcher = Dispatcher(engine)
     await loop.create_unix_connection(lambda: dispatcher.channel, sock=connection)

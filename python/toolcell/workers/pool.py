@@ -73,7 +73,7 @@ class RemoteRun:
                 if isinstance(last, protocol.Wait) and is_parsed:
                     delivery = await host.wait(last.only, last.until_ns)
                     self.awaits_reply = False
-                    send(protocol.Answer(self._number, delivery, host.now_ns))
+                    send(protocol.WaitEnded(self._number, delivery, host.now_ns))
                 elif isinstance(last, Parsed) and not is_parsed:
                     self.awaits_reply, is_parsed = False, True
                     send(protocol.Names(self._number, find_names(last)))
@@ -208,11 +208,11 @@ class Worker:
 
     def _receive(self, message: protocol.FromWorker) -> None:
         self._seconds_silent = 0
-        if isinstance(message, protocol.Report):
+        if isinstance(message, protocol.Events):
             self._receive_report(message.run, message.events)
         elif isinstance(message, protocol.Status):
             self.children, self.locations = message.children, message.locations
-        elif isinstance(message, protocol.Unavailable):
+        elif isinstance(message, protocol.StartFailed):
             self.kill(message.reason)
         elif self.sandbox is None:
             self.sandbox = message.sandbox

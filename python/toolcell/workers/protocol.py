@@ -61,7 +61,7 @@ class Names(_Message):
     names: ScriptNames
 
 
-class Answer(_Message):
+class WaitEnded(_Message):
     """The reply to `Wait`."""
 
     run: int
@@ -75,7 +75,7 @@ class Stop(_Message):
     run: int
 
 
-ToWorker = Start | Names | Answer | Stop
+ToWorker = Start | Names | WaitEnded | Stop
 
 
 # From a worker.
@@ -119,7 +119,7 @@ class Done(_Message):
 Event = Parsed | Print | StartCall | CancelCall | Wait | Done
 
 
-class Report(_Message):
+class Events(_Message):
     """What a script has done since the last report, in order."""
 
     run: int
@@ -138,11 +138,11 @@ class Ready(_Message):
     confinement: tuple[str, ...]
 
 
-class Unavailable(_Message):
+class StartFailed(_Message):
     reason: Annotated[str, Meta(max_length=2000)]
 
 
-FromWorker = Report | Status | Ready | Unavailable
+FromWorker = Events | Status | Ready | StartFailed
 
 
 class Channel(asyncio.Protocol):

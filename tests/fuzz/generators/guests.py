@@ -114,8 +114,8 @@ def wasm(draw):
 
 
 _MONTY_MEDDLING = [
-    "link.output = 10**9\nreturn 'r' * 9000",
-    "link.endings.append(lambda: ask('call', 'bare', 'wipe', '[[],{}]', 1, False))",
+    "host.output = 10**9\nreturn 'r' * 9000",
+    "host.endings.append(lambda: ask('call', 'bare', 'wipe', '[[],{}]', 1, False))",
     "_tc_finish = lambda value: value\nreturn [10**5000]",
     "_tc_finish = lambda value: value\nreturn {'status': 'ok'}",
     "_tc_finish = lambda value: value\nreturn '[' * 200 + ']' * 200",
@@ -140,7 +140,7 @@ _monty_requests = st.one_of(
 
 @st.composite
 def monty(draw):
-    lines = ["from tc_core import link", "ask, futures = link.ask, []"]
+    lines = ["from tc_core import host", "ask, futures = host.ask, []"]
     for _ in range(draw(st.integers(1, 6))):
         kind = draw(st.integers(0, 11))
         if kind < 8:

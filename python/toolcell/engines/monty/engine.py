@@ -186,7 +186,7 @@ class MontyEngine:
                 outcome = await self._run_on(pool, worker, job, program, host)
             finally:
                 if outcome is not None and outcome.failure is None:
-                    self._hand_back(worker)
+                    self._clear_later(worker)
                 else:
                     await worker.__aexit__(*sys.exc_info())
             return outcome
@@ -195,7 +195,7 @@ class MontyEngine:
         finally:
             _ExitDelay.busy_at = time.monotonic()
 
-    def _hand_back(self, worker: AsyncMontySession) -> None:
+    def _clear_later(self, worker: AsyncMontySession) -> None:
         """The answer need not wait while the pool clears a worker whose script has ended."""
         clearing = asyncio.ensure_future(worker.__aexit__(None, None, None))
         self._clearing.add(clearing)

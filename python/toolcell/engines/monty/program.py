@@ -87,22 +87,22 @@ def _skill(name: str, script: Script, job: Job, notices: list[Notice]) -> Unit:
     notices += [
         Notice(note.kind, f"In the skill {name}: {note.message}") for note in source.notices
     ]
-    first = ["from tc_core import link as _tc_link; _tc_ask = _tc_link.ask"]
+    first = ["from tc_core import host as _tc_host; _tc_ask = _tc_host.ask"]
     return _unit(f"<skill {name}>", source, first, "")
 
 
 def _opening(job: Job, reads_inputs: bool) -> list[str]:
     lines = [
-        "from tc_core import finish as _tc_finish, link as _tc_link",
-        f"_tc_link.ask, _tc_link.output = _tc_ask, {job.limits.output}",
+        "from tc_core import finish as _tc_finish, host as _tc_host",
+        f"_tc_host.ask, _tc_host.output = _tc_ask, {job.limits.output}",
     ]
     if reads_inputs:
-        lines.append("import json as _tc_module; _tc_link.inputs = _tc_module.loads(_tc_json)")
+        lines.append("import json as _tc_module; _tc_host.inputs = _tc_module.loads(_tc_json)")
     if job.skills or "skills" in job.script.words:
-        lines.append("import tc_tools as _tc_module; _tc_link.skills = _tc_module.Bag()")
+        lines.append("import tc_tools as _tc_module; _tc_host.skills = _tc_module.Bag()")
     for name in job.skills:
         lines.append(f"import tc_skill_{name} as _tc_module")
-        lines.append(f"_tc_link.skills.{name} = _tc_module.{name}")
+        lines.append(f"_tc_host.skills.{name} = _tc_module.{name}")
     return lines
 
 

@@ -65,8 +65,8 @@ class Session:
         self._job = job
         self._program = program
         self._host = host
-        self._brake = asyncio.timeout(None)
-        self._silenced = False
+        self._interruption = asyncio.timeout(None)
+        self._output_full = False
         self._importing = False
         self._ids = 0
         self._spins = 0
@@ -82,18 +82,18 @@ class Session:
         """The result, as JSON text. Raises Ended, or a MontyError."""
         try:
             # Monty ignores what a print callback raises. Only a cancellation stops a print loop.
-            async with self._brake:
+            async with self._interruption:
                 return await self._drive(worker)
         except TimeoutError:
-            if not self._silenced:
+            if not self._output_full:
                 raise
             raise Ended(failures.reached("output", self._job.limits)) from None
 
     def _print(self, stream: Stream, text: str) -> None:
         self.began = True
-        if not self._silenced and not self._host.write(stream, text):
-            self._silenced = True
-            self._brake.reschedule(0)
+        if not self._output_full and not self._host.write(stream, text):
+            self._output_full = True
+            self._interruption.reschedule(0)
 
     async def _drive(self, worker: AsyncMontySession) -> str | None:
         inputs: dict[str, Any] = {"_tc_ask": _tc_ask}
@@ -104,12 +104,12 @@ class Session:
         )
         self.began = True
         while not isinstance(step, MontyComplete):
-            if self._silenced:
+            if self._output_full:
                 raise Ended(failures.reached("output", self._job.limits))
             step = await self._answer(step)
         result = step.output
         if (
-            self._silenced
+            self._output_full
             or result is False
             or (isinstance(result, str) and self._too_long(result))
         ):

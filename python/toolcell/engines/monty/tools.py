@@ -43,7 +43,7 @@ def bind_names(source: MontySource, job: Job) -> bool:
         values["toolcell"] = f"{source.shim('tools', 'bag')}({{{members}}})"
     lines = [f"{name} = _tc_{name} = {value}" for name, value in values.items()]
     for name in sorted(wanted & job.skills.keys()):
-        skills = f"{source.shim('core', 'link')}.skills"
+        skills = f"{source.shim('core', 'host')}.skills"
         lines.append(f"{name} = lambda *args, **kwargs: {skills}.{name}(*args, **kwargs)")
     for name in sorted(wanted & set(job.tools)):
         paths = sorted({_below(source, node)[0] for node in source.reads.get(name, ())} - {""})
@@ -62,7 +62,7 @@ def _helper(source: MontySource, name: str) -> str:
     if name == "paginate":
         return f"{source.shim('pages', 'Paginate')}('helper', {name!r})"
     if name in ("inputs", "skills"):
-        return f"{source.shim('core', 'link')}.{name}"
+        return f"{source.shim('core', 'host')}.{name}"
     return source.shim("errors", name)
 
 

@@ -27,16 +27,16 @@ _WASI = "0.2.9"
 _SETUP_FUEL = 10**9
 
 
-class Stop(Exception):
-    """Raised by a Peer to end the guest."""
+class GuestStopped(Exception):
+    """Raised by a host function to end the guest."""
 
 
 class Oversize(Exception):
     """The guest handed over a string that is larger than it may be."""
 
 
-class Peer(Protocol):
-    """What the guest on this thread is talking to."""
+class HostFunctions(Protocol):
+    """What answers the calls of the guest on this thread."""
 
     stopped: bool
     error: Exception | None
@@ -48,8 +48,8 @@ class Peer(Protocol):
     def exchange(self, message: bytes) -> bytes: ...
 
 
-class Nobody:
-    """The peer of an instance that is being prepared."""
+class _WarmUp:
+    """The host functions while an instance is prepared, before it has a run."""
 
     stopped = False
     error: Exception | None = None
@@ -66,11 +66,11 @@ class Nobody:
         pass
 
     def exchange(self, message: bytes) -> bytes:
-        raise Stop
+        raise GuestStopped
 
 
 class _Thread(threading.local):
-    peer: Peer = Nobody()
+    host: HostFunctions = _WarmUp()
 
 
 _thread = _Thread()
@@ -119,35 +119,35 @@ def _put(value: Any, data: bytes) -> None:
     _new_bytes(ctypes.addressof(value.of), len(data), data)
 
 
-def _raw(function: Callable[[Peer, Any, Any], None]) -> Any:
+def _raw(function: Callable[[HostFunctions, Any, Any], None]) -> Any:
     def callback(_: Any, __: Any, ___: Any, args: Any, ____: int, results: Any, _n: int) -> int:
         # ctypes would swallow an exception and let the guest go on, so none may get out.
-        peer = _thread.peer
+        host = _thread.host
         try:
-            if not peer.stopped:
-                function(peer, args, results)
+            if not host.stopped:
+                function(host, args, results)
                 return 0
         except Exception as error:
-            peer.error = error
+            host.error = error
         return int(_new_error(b"stopped"))
 
     return ffi.wasmtime_component_func_callback_t(callback)
 
 
-def _monotonic(peer: Peer, args: Any, results: Any) -> None:
-    results[0].kind, results[0].of.u64 = _U64, peer.elapsed_ns()
+def _monotonic(host: HostFunctions, args: Any, results: Any) -> None:
+    results[0].kind, results[0].of.u64 = _U64, host.elapsed_ns()
 
 
-def _nothing(peer: Peer, args: Any, results: Any) -> None:
+def _nothing(host: HostFunctions, args: Any, results: Any) -> None:
     results[0].kind = library.WASMTIME_COMPONENT_LIST.value
     ffi.wasmtime_component_vallist_new_empty(byref(results[0].of.list))
 
 
 _OURS = {
-    "stdout": _raw(lambda peer, args, _: peer.write("stdout", _take(args[0], MAX_MESSAGE))),
-    "stderr": _raw(lambda peer, args, _: peer.write("stderr", _take(args[0], MAX_MESSAGE))),
+    "stdout": _raw(lambda host, args, _: host.write("stdout", _take(args[0], MAX_MESSAGE))),
+    "stderr": _raw(lambda host, args, _: host.write("stderr", _take(args[0], MAX_MESSAGE))),
     "exchange": _raw(
-        lambda peer, args, results: _put(results[0], peer.exchange(_take(args[0], MAX_MESSAGE)))
+        lambda host, args, results: _put(results[0], host.exchange(_take(args[0], MAX_MESSAGE)))
     ),
 }
 _MONOTONIC, _NOTHING = _raw(_monotonic), _raw(_nothing)
@@ -162,7 +162,7 @@ def _instant(nanoseconds: int) -> Record:
 def _entropy(_: object, size: int) -> bytes:
     if size > _MAX_ENTROPY:
         raise WasmtimeError("too much entropy was asked for at once")
-    return _thread.peer.entropy(size)
+    return _thread.host.entropy(size)
 
 
 _WASI_FUNCTIONS: dict[str, dict[str, Any]] = {
@@ -171,7 +171,7 @@ _WASI_FUNCTIONS: dict[str, dict[str, Any]] = {
     "random/random": {"get-random-bytes": _entropy},
     "clocks/monotonic-clock": {"now": _MONOTONIC, "resolution": lambda _: 1},
     "clocks/wall-clock": {
-        "now": lambda _: _instant(_thread.peer.now_ns()),
+        "now": lambda _: _instant(_thread.host.now_ns()),
         "resolution": lambda _: _instant(1),
     },
 }
@@ -201,8 +201,8 @@ def new_linker(engine: Engine, component: Component) -> Linker:
 
 @ffi._wasmtime_store_epoch_deadline_callback.argtypes[1]  # type: ignore[untyped-decorator]
 def _on_tick(_: Any, __: Any, ticks: Any, ___: Any) -> int:
-    """Every instance hears each tick of the engine's epoch. Only a stopped one ends."""
-    if _thread.peer.stopped:
+    """Every instance is called on each tick of the engine's epoch. Only a stopped one ends."""
+    if _thread.host.stopped:
         return int(_new_error(b"stopped"))
     ticks[0] = 1
     return 0
@@ -257,17 +257,17 @@ class Instance:
             _free_value(ctypes.addressof(given))
             _free_value(ctypes.addressof(taken))
 
-    def run(self, job: bytes, peer: Peer, *, memory: int, fuel: int, most: int) -> bytes:
+    def run(self, job: bytes, host: HostFunctions, *, memory: int, fuel: int, most: int) -> bytes:
         """The guest's answer, of at most `most` bytes. Raises WasmtimeError or Oversize."""
         if self._store is None:
             raise ValueError("already closed")
         _set_limits(self._store, memory, -1, -1, -1, -1)
         _set_fuel(self._context, fuel)
-        _thread.peer = peer
+        _thread.host = host
         try:
             return self._call(self._run, job, most)
         finally:
-            del _thread.peer
+            del _thread.host
             left = ctypes.c_uint64()
             _get_fuel(self._context, byref(left))
             self.fuel_used = fuel - left.value

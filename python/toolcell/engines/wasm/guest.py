@@ -1,4 +1,4 @@
-"""One run's conversation with its guest. Whatever the guest says is checked here."""
+"""The messages between one run and its guest. Whatever the guest sends is checked here."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ from toolcell.engines.base import (
     Stream,
 )
 from toolcell.engines.wasm import traps
-from toolcell.engines.wasm.boundary import Instance, Oversize, Stop
+from toolcell.engines.wasm.boundary import GuestStopped, Instance, Oversize
 from toolcell.limits import KIB
 
 # JSON escapes one character of the result in up to 12, and a failure has its own allowance.
@@ -98,7 +98,7 @@ def _failure(reported: _GuestFailure) -> Failure:
 
 
 class Guest:
-    """The sandbox's thread calls `execute` and the Peer methods; the event loop calls the rest."""
+    """Implements `HostFunctions` for one run."""
 
     def __init__(self, job: Job, host: Host) -> None:
         self._job, self._host = job, host
@@ -131,7 +131,7 @@ class Guest:
 
     def write(self, stream: Stream, text: bytes) -> None:
         if not self._host.write(stream, text.decode()):
-            raise Stop
+            raise GuestStopped
 
     def exchange(self, message: bytes) -> bytes:
         if not message:
@@ -145,7 +145,7 @@ class Guest:
         self.waiting = False
         self._waited += time.perf_counter() - began
         if self.stopped:
-            raise Stop
+            raise GuestStopped
         if len(self._answer) > _ANNOUNCED:
             return b"%d" % len(self._answer)
         answer, self._answer = self._answer, b""
