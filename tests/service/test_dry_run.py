@@ -49,3 +49,11 @@ async def test_a_planned_write_has_no_result(plan, use):
 async def test_an_agent_cannot_apply_its_own_plan(cell, plan):
     with pytest.raises(Refused, match="approve"):
         await cell.apply((await plan("refund('a', 1)")).id, grant=Grant())
+
+
+async def test_paging_through_a_planned_write_is_a_clear_error(make_cell, shop, engine):
+    cell = await make_cell(shop.toml(write=["list_rows"]))
+    code = "list(paginate(mcp.shop.list_rows))"
+    error = (await cell.execute(Request(code=code, engine=engine, mode="dry_run"))).error
+    assert (error.kind, error.line) == ("unsupported", 1)
+    assert "planned write" in error.message
