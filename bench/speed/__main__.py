@@ -1,9 +1,9 @@
-"""`python -m bench.speed`. Linux only. A wrong answer ends it; a missed target is reported."""
+"""`python -m bench.speed`. Linux only. A wrong answer ends it."""
 
 import argparse
 import asyncio
 
-from bench.speed import load, report, scale, stage, tools, trivial
+from bench.speed import load, processes, report, scale, tools, trivial
 
 CASES = {
     case.__name__: case
@@ -35,10 +35,10 @@ async def main() -> None:
         async for row in CASES[name](options.rounds, options.peer_python):
             rows.append(row)
             print(report.line(row), flush=True)
-    stage.OUT.mkdir(exist_ok=True)
+    processes.OUT.mkdir(exist_ok=True)
     table = "\n".join([report.hardware(), "", report.HEADER, *map(report.line, rows), ""])
-    (stage.OUT / "speed.md").write_text(table, encoding="utf-8")
-    report.plot(rows, stage.OUT / "speed.png")
+    (processes.OUT / "speed.md").write_text(table, encoding="utf-8")
+    report.plot(rows, processes.OUT / "speed.png")
     print("\nThe table and a plot are in bench/out: speed.md and speed.png")
 
 

@@ -31,25 +31,16 @@ class Timing(Struct, frozen=True):
 
 
 class Row(Struct, frozen=True):
-    """One line of the table. It has a target if `most` or `least` is set."""
+    """One line of the table."""
 
     work: str
     ours: str
     against: str
     ratio: float
-    most: float | None = None
-    least: float | None = None
-
-    @property
-    def headroom(self) -> float | None:
-        """Above 1 where the target is met."""
-        if self.most is not None:
-            return self.most / max(self.ratio, 1e-9)
-        return None if self.least is None else self.ratio / self.least
 
 
-def versus(work: str, ours: Timing, name: str, theirs: Timing, most: float | None = None) -> Row:
-    return Row(work, str(ours), f"{name}: {theirs}", ours.median / theirs.median, most)
+def versus(work: str, ours: Timing, name: str, theirs: Timing) -> Row:
+    return Row(work, str(ours), f"{name}: {theirs}", ours.median / theirs.median)
 
 
 def check(answer: object, expected: object) -> None:

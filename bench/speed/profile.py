@@ -11,11 +11,11 @@ from functools import partial
 
 from mcp import Client
 
-from bench.speed import jobs, stage
+from bench.speed import jobs, processes
 from bench.speed.measure import check
 from toolcell import Result, Toolcell
 from toolcell.engines.base import Job
-from toolcell.engines.wasm.boundary import Instance, Nobody, new_linker
+from toolcell.engines.wasm.boundary import Instance, WarmUpHost, new_linker
 from toolcell.engines.wasm.cache import load_runtime
 from toolcell.engines.wasm.guest import encode_job
 from toolcell.engines.wasm.settings import new_engine
@@ -43,7 +43,7 @@ def instances() -> None:
         faults, began = _faults(), time.perf_counter()
         instance = Instance(linker, component)
         made, ahead = time.perf_counter(), _faults()
-        outcome = instance.run(job, Nobody(), memory=64 * MIB, fuel=10**9, most=MIB)
+        outcome = instance.run(job, WarmUpHost(), memory=64 * MIB, fuel=10**9, most=MIB)
         ran = time.perf_counter()
         instance.close()
         check(outcome, b"{}")
@@ -88,11 +88,11 @@ async def scripts(cell: Toolcell, label: str, names: list[str]) -> None:
 async def main() -> None:
     instances()
     for engine in ("wasm", "monty"):
-        async with stage.embedded(f'engine = "{engine}"') as cell:
+        async with processes.embedded(f'engine = "{engine}"') as cell:
             trivial = partial(cell.execute, "print(1)")
             await timed(f"Trivial, {engine}, after 10 ms idle", trivial, "1\n", 200, 0.01)
             await timed(f"Trivial, {engine}, back to back", trivial, "1\n", 1000)
-    with stage.served("") as (url, _):
+    with processes.served("") as (url, _):
         async with Client(f"{url}/mcp") as client:
             await timed(
                 "An MCP call that runs nothing",
@@ -102,11 +102,11 @@ async def main() -> None:
             )
     typed = [sys.executable, "-m", "bench.speed.typed_orders"]
     rows = ["one call", "50 pages", "50 pages, lazily"]
-    with stage.listening([*stage.ORDERS, "--transport", "http"]) as (url, _):
-        async with stage.embedded(stage.reading("orders", url)) as cell:
+    with processes.listening([*processes.ORDERS, "--transport", "http"]) as (url, _):
+        async with processes.embedded(processes.reading("orders", url)) as cell:
             await scripts(cell, "", ["small", "load only", *rows])
-    with stage.listening(typed) as (url, _):
-        async with stage.embedded(stage.reading("orders", url)) as cell:
+    with processes.listening(typed) as (url, _):
+        async with processes.embedded(processes.reading("orders", url)) as cell:
             await scripts(cell, ", structured", rows)
 
 

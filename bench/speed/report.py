@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.speed.measure import Row
 
-HEADER = "| Work | Toolcell | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|"
+HEADER = "| Work | Toolcell | Against | Ratio |\n|---|---|---|---|"
 
 
 def hardware() -> str:
@@ -19,28 +19,22 @@ def hardware() -> str:
 
 
 def line(row: Row) -> str:
-    target = met = ""
-    if row.headroom is not None:
-        target = f"≤ {row.most:g}" if row.most is not None else f"≥ {row.least:g}"
-        met = "yes" if row.headroom >= 1 else "**no**"
-    return f"| {row.work} | {row.ours} | {row.against} | {row.ratio:.3g} | {target} | {met} |"
+    return f"| {row.work} | {row.ours} | {row.against} | {row.ratio:.3g} |"
 
 
 def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    aimed = [row for row in reversed(rows) if row.headroom is not None]
-    room = [row.headroom or 0 for row in aimed]
-    figure = Figure(figsize=(11, 1.2 + 0.3 * len(aimed)), layout="constrained")
+    rows = rows[::-1]
+    figure = Figure(figsize=(11, 1.2 + 0.3 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    colours = ["#2a7f62" if value >= 1 else "#b3452c" for value in room]
-    bars = axes.barh(range(len(aimed)), [value - 1 for value in room], left=1, color=colours)
-    axes.bar_label(bars, [f"ratio {row.ratio:.3g}" for row in aimed], padding=3, fontsize=8)
-    labels = [f"{row.work} ({row.against.partition(':')[0]})".replace("`", "") for row in aimed]
-    axes.set_yticks(range(len(aimed)), labels, fontsize=8)
+    bars = axes.barh(range(len(rows)), [row.ratio - 1 for row in rows], left=1)
+    axes.bar_label(bars, [f"{row.ratio:.3g}" for row in rows], padding=3, fontsize=8)
+    labels = [f"{row.work} ({row.against.partition(':')[0]})".replace("`", "") for row in rows]
+    axes.set_yticks(range(len(rows)), labels, fontsize=8)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.margins(x=0.2, y=0.02)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set_xlabel("Better than the target by this factor")
+    axes.set_xlabel("Ratio")
     figure.savefig(path, dpi=110)

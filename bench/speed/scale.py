@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from bench.speed import jobs, stage
+from bench.speed import jobs, processes
 from bench.speed.measure import Row, check
 from toolcell import Toolcell
 from toolcell.limits import MIB
@@ -18,8 +18,16 @@ _RAISED = '[limits]\nmemory = "2GiB"\ntool_result = "256MiB"\ntool_calls = 10000
 
 
 def _resident(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+    """Summed over the service and its workers."""
+    statuses = (Path(f"/proc/{one.pid}/status").read_text() for one in processes.with_workers())
+    lines = (line for status in statuses for line in status.splitlines())
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def _start_measuring() -> tuple[int, float]:
+    for process in processes.with_workers():
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # Resets the peak.
+    return _resident("VmRSS"), time.perf_counter()
 
 
 async def _work(cell: Toolcell, kind: str, size: int) -> object:
@@ -37,14 +45,12 @@ async def _work(cell: Toolcell, kind: str, size: int) -> object:
 async def _measure(kind: str, size: int, url: str) -> None:
     import toolcell.upstream.handshake  # noqa: F401 (so that importing is not measured)
 
-    async with stage.embedded() as warm:
+    async with processes.embedded() as warm:
         await warm.execute("1")
-        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before, began = _resident("VmRSS"), time.perf_counter()
-        async with stage.embedded(_RAISED + stage.reading("orders", url)) as cell:
+        before, began = _start_measuring()
+        async with processes.embedded(_RAISED + processes.reading("orders", url)) as cell:
             if kind != "tools":  # Listing tools is part of starting; the others come after.
-                Path("/proc/self/clear_refs").write_text("5")
-                before, began = _resident("VmRSS"), time.perf_counter()
+                before, began = _start_measuring()
             answer = await _work(cell, kind, size)
             print(json.dumps([answer, time.perf_counter() - began, _resident("VmHWM") - before]))
 
@@ -52,7 +58,7 @@ async def _measure(kind: str, size: int, url: str) -> None:
 def _server(kind: str, size: int) -> list[str]:
     if kind == "tools":
         return [sys.executable, "-m", "bench.speed.many_tools", "--tools", str(size)]
-    return [*stage.ORDERS, "--transport", "http", "--rows", str(size if kind == "rows" else 10)]
+    return [*processes.ORDERS, "--transport", "http", "--rows", str(size if kind == "rows" else 10)]
 
 
 async def tenfold(rounds: int, peer: str | None) -> AsyncIterator[Row]:
@@ -61,12 +67,12 @@ async def tenfold(rounds: int, peer: str | None) -> AsyncIterator[Row]:
         taken: dict[int, list[list[float]]] = {size: [] for size in sizes}
         answers = {n: jobs.overdue(jobs.open_orders(n)) if kind == "rows" else n for n in sizes}
         with (
-            stage.listening(_server(kind, sizes[0])) as small_server,
-            stage.listening(_server(kind, sizes[1])) as large_server,
+            processes.listening(_server(kind, sizes[0])) as small_server,
+            processes.listening(_server(kind, sizes[1])) as large_server,
         ):
             for _ in range(min(rounds, 3) if kind == "calls" else rounds):  # Calls take long.
                 for size, (url, _) in zip(sizes, (small_server, large_server), strict=True):
-                    printed = await stage.output_of(
+                    printed = await processes.output_of(
                         sys.executable, "-m", __name__, kind, str(size), url
                     )
                     answer, *figures = json.loads(printed)
@@ -77,7 +83,7 @@ async def tenfold(rounds: int, peer: str | None) -> AsyncIterator[Row]:
         ):
             few, many = (statistics.median(row[column] for row in taken[n]) / scale for n in sizes)
             against = f"a tenth the size: {few:,.2f} {unit}"
-            yield Row(f"{large:,} {kind}: {what}", f"{many:,.2f} {unit}", against, many / few, 12)
+            yield Row(f"{large:,} {kind}: {what}", f"{many:,.2f} {unit}", against, many / few)
 
 
 if __name__ == "__main__":

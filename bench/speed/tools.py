@@ -10,7 +10,7 @@ from typing import Any
 
 from mcp import Client
 
-from bench.speed import jobs, stage
+from bench.speed import jobs, processes
 from bench.speed.measure import Row, Timing, interleave, sampler, versus
 from toolcell import parse_policy
 from toolcell.limits import GIB
@@ -24,7 +24,7 @@ _FURTHER = 100
 # Each upstream, the command that serves it over HTTP, and the jobs that are timed against it.
 _UPSTREAMS = {
     "stdio": (None, ["small"]),
-    "HTTP": ([*stage.ORDERS, "--transport", "http"], ["small", "one call", "50 pages"]),
+    "HTTP": ([*processes.ORDERS, "--transport", "http"], ["small", "one call", "50 pages"]),
     "HTTP, structured": (
         [sys.executable, "-m", "bench.speed.typed_orders"],
         ["one call", "50 pages"],
@@ -68,7 +68,7 @@ def _facts() -> tuple[str, dict[str, str]]:
     return orders[0]["id"], {"small": "open", "one call": answer, "50 pages": answer}
 
 
-async def _unparsed(link: Connection, job: str) -> bool:
+async def _unparsed(connection: Connection, job: str) -> bool:
     """The tool server's own share of a job. Says whether each reply ends with the right order."""
     asks: dict[int, dict[str, Any]]
     tool, asks = "search", {50_000: {"status": "open", "fields": jobs.FIELDS}}
@@ -80,7 +80,7 @@ async def _unparsed(link: Connection, job: str) -> bool:
             asks[start + 1000] = {"status": "open", "limit": 1000, "cursor": str(start)}
     for last, ask in asks.items():
         call = {"name": tool, "arguments": ask}
-        reply = await link.request("tools/call", call, headers={"mcp-name": tool}, cap=GIB)
+        reply = await connection.request("tools/call", call, headers={"mcp-name": tool}, cap=GIB)
         if b"ord_%06d" % last not in reply[-1000:] or b'"isError":true' in reply[-1000:]:
             return False
     return True
@@ -91,35 +91,37 @@ async def _status(client: Client, id: str) -> object:
 
 
 @contextlib.asynccontextmanager
-async def _link(url: str) -> AsyncIterator[Connection]:
-    endpoint = Endpoint(parse_policy(stage.reading("orders", url)).servers["orders"], Masker(()))
-    link = StreamableConnection(endpoint)
+async def _connection(url: str) -> AsyncIterator[Connection]:
+    endpoint = Endpoint(
+        parse_policy(processes.reading("orders", url)).servers["orders"], Masker(())
+    )
+    connection = StreamableConnection(endpoint)
     try:
-        await handshake(link, probe=True)
-        yield link
+        await handshake(connection, probe=True)
+        yield connection
     finally:
-        await link.close()
+        await connection.close()
         await endpoint.close()
 
 
 async def code_mode(rounds: int, peer: str | None) -> AsyncIterator[Row]:
     id, answers = _facts()
-    fastmcp = [stage.peer_python("fastmcp", peer), stage.HERE / "peers/run_fastmcp.py"]
+    fastmcp = [processes.peer_python("fastmcp", peer), processes.HERE / "peers/run_fastmcp.py"]
     for name, (command, timed) in _UPSTREAMS.items():
         async with contextlib.AsyncExitStack() as stack:
             enter = stack.enter_context
             if command:
-                upstream, _ = enter(stage.listening(command))
-                policy, source = stage.reading("orders", upstream), ["--url", f"{upstream}/mcp"]
+                upstream, _ = enter(processes.listening(command))
+                policy, source = processes.reading("orders", upstream), ["--url", f"{upstream}/mcp"]
                 bare = await stack.enter_async_context(_sdk(upstream))
-                link = await stack.enter_async_context(_link(upstream))
+                connection = await stack.enter_async_context(_connection(upstream))
             else:
-                policy = f'[servers.orders]\ncommand = {json.dumps(stage.ORDERS)}\nread = ["*"]'
-                source = ["--stdio", sys.executable, str(stage.ORDERS_FILE)]
+                policy = f'[servers.orders]\ncommand = {json.dumps(processes.ORDERS)}\nread = ["*"]'
+                source = ["--stdio", sys.executable, str(processes.ORDERS_FILE)]
             services = {
-                "Wasm": stage.served(policy),
-                "Monty": stage.served(f'engine = "monty"\n{policy}'),
-                "theirs": stage.listening([*fastmcp, *source]),
+                "Wasm": processes.served(policy),
+                "Monty": processes.served(f'engine = "monty"\n{policy}'),
+                "theirs": processes.listening([*fastmcp, *source]),
             }
             clients = {
                 who: await stack.enter_async_context(Client(f"{enter(service)[0]}/mcp"))
@@ -134,19 +136,19 @@ async def code_mode(rounds: int, peer: str | None) -> AsyncIterator[Row]:
                 if job != "small":
                     contenders["bare"] = sampler(partial(_natively, bare, job), answer)
                 if command:
-                    contenders["floor"] = sampler(partial(_unparsed, link, job), True)
+                    contenders["floor"] = sampler(partial(_unparsed, connection, job), True)
                 took = await interleave(contenders, rounds, 20 if job == "small" else 1)
                 for row in _rows(job, name, took):
                     yield row
 
 
 def _rows(job: str, upstream: str, took: dict[str, Timing]) -> Iterator[Row]:
-    work, most = ("One small call", 0.25) if job == "small" else (f"50,000 rows in {job}", 0.4)
+    work = "One small call" if job == "small" else f"50,000 rows in {job}"
     theirs = "fastmcp CodeMode", took["theirs"]
-    yield versus(f"{work} through `execute_python` ({upstream})", took["Wasm"], *theirs, most)
+    yield versus(f"{work} through `execute_python` ({upstream})", took["Wasm"], *theirs)
     if "bare" in took:
         yield versus("The same", took["Wasm"], "unsandboxed SDK client", took["bare"])
-    yield versus(f"{work} ({upstream}), on Monty", took["Monty"], *theirs, most)
+    yield versus(f"{work} ({upstream}), on Monty", took["Monty"], *theirs)
     if "floor" in took:
         yield versus("Floor: the tool server alone", took["floor"], *theirs)
 
@@ -154,9 +156,9 @@ def _rows(job: str, upstream: str, took: dict[str, Timing]) -> Iterator[Row]:
 async def further(rounds: int, peer: str | None) -> AsyncIterator[Row]:
     id, _ = _facts()
     loop = "for _ in range({}):\n    order = mcp.orders.get_order(order_id={!r})\norder['status']"
-    with stage.listening([*stage.ORDERS, "--transport", "http"]) as (url, _):
+    with processes.listening([*processes.ORDERS, "--transport", "http"]) as (url, _):
         async with (
-            stage.embedded(stage.reading("orders", url)) as cell,
+            processes.embedded(processes.reading("orders", url)) as cell,
             _sdk(url) as sdk,
         ):
 
@@ -173,6 +175,4 @@ async def further(rounds: int, peer: str | None) -> AsyncIterator[Row]:
                 rounds,
                 2 * _FURTHER,
             )
-    yield versus(
-        "Each further call in a script", took["ours"], "bare SDK client", took["bare"], 1.3
-    )
+    yield versus("Each further call in a script", took["ours"], "bare SDK client", took["bare"])

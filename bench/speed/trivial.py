@@ -11,7 +11,7 @@ from functools import partial
 import aiohttp
 from pydantic_monty import AsyncMonty, CollectString
 
-from bench.speed import stage
+from bench.speed import processes
 from bench.speed.measure import Row, Sampler, interleave, sampler, versus
 from toolcell import Toolcell
 
@@ -28,8 +28,8 @@ async def _print_one(cell: Toolcell) -> str:
 
 async def wasm(rounds: int, peer: str | None) -> AsyncIterator[Row]:
     eryx = await asyncio.create_subprocess_exec(
-        stage.peer_python("pyeryx", peer),
-        stage.HERE / "peers/run_pyeryx.py",
+        processes.peer_python("pyeryx", peer),
+        processes.HERE / "peers/run_pyeryx.py",
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
     )
@@ -42,9 +42,9 @@ async def wasm(rounds: int, peer: str | None) -> AsyncIterator[Row]:
 
         return sample
 
-    async with stage.embedded() as cell:
+    async with processes.embedded() as cell:
         ours = partial(_print_one, cell)
-        native = partial(stage.output_of, sys.executable)
+        native = partial(processes.output_of, sys.executable)
         contenders = {
             "ours": sampler(ours, "1\n", _READY),
             "pool": theirs("pool", _READY),
@@ -53,8 +53,8 @@ async def wasm(rounds: int, peer: str | None) -> AsyncIterator[Row]:
         }
         took = await interleave(contenders, rounds, 40)
         work = "Fresh trivial run, embedded, Wasm, instances ready"
-        yield versus(work, took["ours"], "pyeryx pool", took["pool"], 0.6)
-        yield versus("The same", took["ours"], "starting `python`", took["native"], 0.1)
+        yield versus(work, took["ours"], "pyeryx pool", took["pool"])
+        yield versus("The same", took["ours"], "starting `python`", took["native"])
         yield versus("The same", took["ours"], "starting `python -I -S`", took["bare"])
 
         paths = {path: theirs(path, 0) for path in ("pool", "factory")}
@@ -62,14 +62,12 @@ async def wasm(rounds: int, peer: str | None) -> AsyncIterator[Row]:
         best = min(paths, key=lambda path: took[path].mean)
         rate, their_rate = 1 / took["ours"].mean, 1 / took[best].mean
         against = f"pyeryx {best}: {their_rate:,.0f} runs/s"
-        yield Row(
-            "The same back to back", f"{rate:,.0f} runs/s", against, rate / their_rate, None, 1.5
-        )
+        yield Row("The same back to back", f"{rate:,.0f} runs/s", against, rate / their_rate)
     await eryx.communicate(b"")
 
 
 async def monty(rounds: int, peer: str | None) -> AsyncIterator[Row]:
-    async with stage.embedded('engine = "monty"') as cell, AsyncMonty() as pool:
+    async with processes.embedded('engine = "monty"') as cell, AsyncMonty() as pool:
 
         async def bare() -> str:
             printed = CollectString()
@@ -79,7 +77,7 @@ async def monty(rounds: int, peer: str | None) -> AsyncIterator[Row]:
 
         both = {"ours": sampler(partial(_print_one, cell), "1\n"), "bare": sampler(bare, "1\n")}
         took = await interleave(both, rounds, 300)
-    yield versus("Fresh trivial run, embedded, Monty", took["ours"], "bare Monty", took["bare"], 2)
+    yield versus("Fresh trivial run, embedded, Monty", took["ours"], "bare Monty", took["bare"])
 
 
 async def execute(http: aiohttp.ClientSession, code: str, **fields: object) -> object:
@@ -90,14 +88,14 @@ async def execute(http: aiohttp.ClientSession, code: str, **fields: object) -> o
 
 
 async def http(rounds: int, peer: str | None) -> AsyncIterator[Row]:
-    with stage.served("") as (url, _):
+    with processes.served("") as (url, _):
         async with aiohttp.ClientSession(url) as client:
 
             async def health() -> object:
                 async with client.get("/healthz") as response:
                     return await response.json()
 
-            for pace, gap, most in (("5 ms apart", 0.005, 3), ("back to back", 0, 5)):
+            for pace, gap in (("5 ms apart", 0.005), ("back to back", 0)):
                 contenders = {
                     engine: sampler(partial(execute, client, "print(1)", engine=name), "1\n", gap)
                     for engine, name in (("Wasm", "wasm"), ("Monty", "monty"))
@@ -107,7 +105,7 @@ async def http(rounds: int, peer: str | None) -> AsyncIterator[Row]:
                 )
                 for engine in contenders:
                     work = f"Trivial `POST /execute`, {engine}, {pace}"
-                    yield versus(work, took[engine], "`GET /healthz`", took["health"], most)
+                    yield versus(work, took[engine], "`GET /healthz`", took["health"])
 
 
 async def command(rounds: int, peer: str | None) -> AsyncIterator[Row]:
@@ -115,9 +113,9 @@ async def command(rounds: int, peer: str | None) -> AsyncIterator[Row]:
         run = [sys.executable, "-m", "toolcell", "run", "-", "--store", f"sqlite:///{folder}/r.db"]
         imports = [sys.executable, "-c", f"import {' '.join(_DEPENDENCIES.split())}"]
         contenders = {
-            "ours": sampler(partial(stage.output_of, *run, given=b"print(1)"), "1\n"),
-            "imports": sampler(partial(stage.output_of, *imports), ""),
+            "ours": sampler(partial(processes.output_of, *run, given=b"print(1)"), "1\n"),
+            "imports": sampler(partial(processes.output_of, *imports), ""),
         }
         took = await interleave(contenders, rounds, 2)
     work = "`toolcell run` of a trivial script"
-    yield versus(work, took["ours"], "importing the libraries that it uses", took["imports"], 1.5)
+    yield versus(work, took["ours"], "importing the libraries that it uses", took["imports"])

@@ -48,7 +48,7 @@ class HostFunctions(Protocol):
     def exchange(self, message: bytes) -> bytes: ...
 
 
-class _WarmUp:
+class WarmUpHost:
     """The host functions while an instance is prepared, before it has a run."""
 
     stopped = False
@@ -70,7 +70,7 @@ class _WarmUp:
 
 
 class _Thread(threading.local):
-    host: HostFunctions = _WarmUp()
+    host: HostFunctions = WarmUpHost()
 
 
 _thread = _Thread()

@@ -9,6 +9,9 @@ import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
+import psutil
+
+from tests.processes import script_workers
 from tests.servers.launch import free_port, wait_for_port
 from toolcell import Settings, Toolcell, parse_policy
 
@@ -73,6 +76,11 @@ async def embedded(policy: str = "") -> AsyncIterator[Toolcell]:
         settings = Settings(store=f"sqlite:///{folder}/runs.db")
         async with Toolcell(parse_policy(policy), settings) as cell:
             yield cell
+
+
+def with_workers(pid: int | None = None) -> list[psutil.Process]:
+    """A service's process, and those that run its scripts."""
+    return [psutil.Process(pid), *script_workers(of=pid)]
 
 
 async def output_of(*command: str | Path, given: bytes = b"") -> str:
