@@ -16,7 +16,7 @@ CURSOR = tool({"cursor": STR, "status": STR})
 
 
 def read_all(paged, serve, **keywords):
-    """What the guest and the broker do between them. Gives the items and each page's survey."""
+    """What the guest and the broker do between them. Gives the items and each page's info."""
     items, surveys = [], []
     while keywords is not None:
         assert len(surveys) < 10

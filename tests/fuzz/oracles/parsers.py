@@ -173,13 +173,13 @@ def page(data):
     if not (pair := _pair(data, msgspec.Raw)):
         return "not JSON"
     (arguments, options), value = paging.split_options(_pager, pair[0]), bytes(pair[1])
-    rows, whole = paging.survey(_pager, arguments, value).rows, json.loads(value)
+    rows, whole = paging.inspect_result(_pager, arguments, value).rows, json.loads(value)
     lists = [whole, *whole.values()] if isinstance(whole, dict) else [whole]
     longest = max((len(each) for each in lists if isinstance(each, list)), default=0)
     assert rows >= longest, f"limit rows: {longest} were counted as {rows}"
     text.check_printable(shape(value), "a shape")
     try:
-        items, following = json.loads(paging.turn_page(_pager, arguments, value, options))
+        items, following = json.loads(paging.split_page(_pager, arguments, value, options))
     except PagingError:
         return "no page"
     assert isinstance(items, list), "paging: the items are no list"
