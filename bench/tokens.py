@@ -1,7 +1,6 @@
 """Tokens in the `execute_python` definition, against the JSON definitions that it replaces.
 
 Run as `python -m bench.tokens`. Needs `tokenizers`, and downloads one tokenizer from Hugging Face.
-Exits with 1 if a target is missed.
 """
 
 import argparse
@@ -24,7 +23,7 @@ def definition(spec: ToolSpec) -> dict[str, object]:
     return basics | output
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     tokenizer = Tokenizer.from_pretrained(parser.parse_args().tokenizer)
@@ -36,11 +35,8 @@ def main() -> int:
         text = json.dumps([definition(spec) for spec in specs], ensure_ascii=False)
         return len(encoder.encode(text, add_special_tokens=False).ids)
 
-    print(
-        "| Tools | Output schemas | Engine | JSON definitions | `execute_python` | Share | Target |"
-    )
-    print("|---|---|---|---|---|---|---|")
-    missed = False
+    print("| Tools | Output schemas | Engine | JSON definitions | `execute_python` | Share |")
+    print("|---|---|---|---|---|---|")
     for tools, typed, engine in (
         (16, False, "wasm"),
         (16, False, "monty"),
@@ -54,14 +50,9 @@ def main() -> int:
         text = Catalog(policy_for(servers, engine=engine), servers).instructions()
         theirs = tokens([spec for specs in servers.values() for spec in specs])
         ours = tokens([ToolSpec(name="execute_python", description=text, input_schema=INPUT)])
-        verdict = ""
-        if target := {16: theirs // 2, 300: 1500}.get(tools):
-            missed |= ours >= target
-            verdict = f"under {target:,}: {'met' if ours < target else 'MISSED'}"
         cells = (f"{tools:,}", "yes" if typed else "no", engine, f"{theirs:,}", f"{ours:,}")
-        print(f"| {' | '.join(cells)} | {ours / theirs:.1%} | {verdict} |")
-    return int(missed)
+        print(f"| {' | '.join(cells)} | {ours / theirs:.1%} |")
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()

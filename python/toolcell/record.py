@@ -24,7 +24,7 @@ def digest(*parts: Any) -> str:
 
 
 class Sandbox(Struct, frozen=True):
-    """Which interpreter ran a script. Set order and fuel repeat only on the same `build`."""
+    """Which interpreter ran a script. Fuel counts repeat only on the same `build`."""
 
     engine: EngineName
     version: str
