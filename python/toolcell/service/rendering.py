@@ -9,7 +9,7 @@ from toolcell.contract import Call, Result
 from toolcell.policy import CLIENT
 
 _TRACEBACK = "Traceback (most recent call last):\n"
-_FATES = {
+_OUTCOMES = {
     "ok": "done",
     "error": "failed",
     "denied": "denied",
@@ -23,13 +23,13 @@ def _count(names: list[str]) -> str:
     return ", ".join(name if n == 1 else f"{name} x{n}" for name, n in Counter(names).items())
 
 
-def _fate(call: Call) -> str:
-    return "not sent" if call.status == "error" and call.reason else _FATES[call.status]
+def _outcome(call: Call) -> str:
+    return "not sent" if call.status == "error" and call.reason else _OUTCOMES[call.status]
 
 
 def _writes(calls: list[Call]) -> str:
-    writes = (call for call in calls if call.access == "write" and call.status in _FATES)
-    return _count([f"{call.server}.{call.tool} ({_fate(call)})" for call in writes])
+    writes = (call for call in calls if call.access == "write" and call.status in _OUTCOMES)
+    return _count([f"{call.server}.{call.tool} ({_outcome(call)})" for call in writes])
 
 
 def _stderr(result: Result) -> str:
