@@ -1,7 +1,6 @@
 import pytest
 
-from toolcell.demo import scripts
-from toolcell.demo.tour import DemoError, tour
+from toolcell.demo.tour import POLICY, DemoError, tour
 
 
 async def test_the_tour(capsys):
@@ -13,6 +12,6 @@ async def test_the_tour(capsys):
 
 @pytest.mark.slow
 async def test_the_tour_notices_a_write_that_is_not_refused(monkeypatch):
-    monkeypatch.setattr(scripts, "POLICY", scripts.POLICY.replace("500", "5000"))
+    monkeypatch.setattr("toolcell.demo.tour.POLICY", POLICY.replace("500", "5000"))
     with pytest.raises(DemoError, match="expected a refusal"):
         await tour()

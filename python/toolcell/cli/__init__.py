@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from toolcell.cli import ask, policies, records, run, serve
+from toolcell.cli import policies, records, run, serve
 from toolcell.cli.failures import INTERRUPTED, reporting_user_errors
 
 __all__ = ["main", "toolcell"]
 
 _HELP_SECTIONS = {
-    "Run scripts": [run.demo, run.run, ask.ask, serve.serve, run.build],
+    "Run scripts": [run.demo, run.run, run.ask, serve.serve, run.build],
     "Policies and grants": policies.COMMANDS,
     "Records": records.COMMANDS,
 }

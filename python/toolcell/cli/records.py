@@ -9,18 +9,8 @@ from typing import Any, Protocol
 
 import click
 
-from toolcell.cli import options
+from toolcell.cli import options, results
 from toolcell.cli.failures import FAILED, CommandError
-from toolcell.cli.results import (
-    describe_call,
-    describe_error,
-    describe_usage,
-    exit_for,
-    local_flags,
-    output_of,
-    print_next_steps,
-    print_result,
-)
 from toolcell.cli.terminal import as_json, indented, one_line, plural, print_json, print_note, table
 from toolcell.contract import Call, Decision, Pending, Result
 from toolcell.record import Filter, Listing, Record, Summary
@@ -28,7 +18,6 @@ from toolcell.record import Filter, Listing, Record, Summary
 _COLUMNS = ("RUN", "STARTED", "STATUS", "POLICY", "MODE", "SUBJECT", "CALLS", "WRITES", "MS")
 _MAX_REASON = 1000
 
-_run_argument = click.argument("run", type=options.LABEL)
 _decision_options = options.combined(
     click.option("--call", "calls", multiple=True, metavar="ID", help="Only this waiting call."),
     click.option("--reason", type=options.TEXT, help="Why. It is recorded."),
@@ -63,7 +52,7 @@ def _client(
         return HttpRecordsClient(url, os.environ.get("TOOLCELL_TOKEN"), flags)
     from toolcell.cli.local import StoreRecordsClient
 
-    return StoreRecordsClient(policy, store, tenant, local_flags(policy, store, tenant))
+    return StoreRecordsClient(policy, store, tenant, results.local_flags(policy, store, tenant))
 
 
 def _with_client(command: Callable[..., None]) -> Callable[..., None]:
@@ -82,6 +71,12 @@ def _with_client(command: Callable[..., None]) -> Callable[..., None]:
         command(_client(url, policy, store, tenant), **rest)
 
     return wrapper
+
+
+def _run_command(*own_options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Make a command on one run, with the RUN argument and the options that all of these share."""
+    run = click.argument("run", type=options.LABEL)
+    return options.combined(click.command(), run, _with_client, *own_options, options.json_option)
 
 
 def _utc(moment: datetime | None) -> str | None:
@@ -143,7 +138,7 @@ def _summary_table(record: Record) -> str:
         "Sandbox": sandbox and f"{sandbox.version}, build {sandbox.build}",
         "Seed": request.seed,
         "Clock": _utc(request.now),
-        "Used": describe_usage(record.result.usage),
+        "Used": results.describe_usage(record.result.usage),
         "Applies": record.applies,
         "Applied by": record.applied_by,
     }
@@ -170,16 +165,13 @@ def _sections(record: Record) -> Iterator[tuple[str, str]]:
             [(w.call_id, f"{w.server}.{w.tool}", w.status, _utc(w.sent_at)) for w in record.writes]
         ),
     )
-    yield "Output", output_of(result)
+    yield "Output", results.output_of(result)
     yield "Standard error", result.stderr
-    yield "Error", describe_error(result.error) if result.error else ""
+    yield "Error", results.describe_error(result.error) if result.error else ""
     yield "Warnings", "\n".join(one_line(notice.message) for notice in result.warnings)
 
 
-@click.command()
-@_run_argument
-@_with_client
-@options.json_option
+@_run_command()
 def show(client: RecordsClient, run: str, json_output: bool) -> None:
     """Show a run's script, calls, approvals and output."""
     record = client.get(run)
@@ -191,13 +183,10 @@ def show(client: RecordsClient, run: str, json_output: bool) -> None:
         if body:
             click.echo(f"\n{click.style(heading, bold=True)}\n{indented(body)}")
     if record.applied_by is None:
-        print_next_steps(record.result, client.flags)
+        results.print_next_steps(record.result, client.flags)
 
 
-@click.command()
-@_run_argument
-@_with_client
-@options.json_option
+@_run_command()
 def replay(client: RecordsClient, run: str, json_output: bool) -> None:
     """Run a record again, calling no tool.
 
@@ -205,7 +194,7 @@ def replay(client: RecordsClient, run: str, json_output: bool) -> None:
     recorded one, and 1 if it differs.
     """
     result = client.act(run, "replay")
-    print_result(result, None, json_output=json_output)
+    results.print_result(result, None, json_output=json_output)
     diverged = result.error is not None and result.error.kind == "diverged"
     if diverged or any(notice.kind == "replay_differs" for notice in result.warnings):
         raise click.exceptions.Exit(FAILED)
@@ -232,7 +221,7 @@ def _decisions(calls: Sequence[Pending], approved: bool, reason: str | None) -> 
 def _confirm(record: Record, calls: Sequence[Call | Pending], yes: bool) -> None:
     who = f", started by {record.grant.subject}" if record.grant.subject else ""
     print_note(f"Run {record.id} (policy {record.request.policy}{who}) would send:")
-    click.echo("\n".join(map(describe_call, calls)), err=True)
+    click.echo("\n".join(map(results.describe_call, calls)), err=True)
     try:
         agreed = yes or click.confirm(f"Send {plural(len(calls), 'call')}?", err=True)
     except click.Abort:
@@ -244,12 +233,7 @@ def _confirm(record: Record, calls: Sequence[Call | Pending], yes: bool) -> None
         raise CommandError("not confirmed, so nothing was sent")
 
 
-@click.command()
-@_run_argument
-@_with_client
-@_decision_options
-@_yes_option
-@options.json_option
+@_run_command(_decision_options, _yes_option)
 def approve(
     client: RecordsClient,
     run: str,
@@ -267,15 +251,11 @@ def approve(
     decisions = _decisions(waiting, True, reason)
     _confirm(record, waiting, yes)
     result = client.resume(run, decisions)
-    print_result(result, client.flags, json_output=json_output)
-    raise exit_for(result)
+    results.print_result(result, client.flags, json_output=json_output)
+    raise results.exit_for(result)
 
 
-@click.command()
-@_run_argument
-@_with_client
-@_decision_options
-@options.json_option
+@_run_command(_decision_options)
 def deny(
     client: RecordsClient, run: str, calls: tuple[str, ...], reason: str | None, json_output: bool
 ) -> None:
@@ -285,16 +265,12 @@ def deny(
     status is 0 once the refusal is recorded, or 3 if the run waits again.
     """
     result = client.resume(run, _decisions(_waiting(client.get(run), calls), False, reason))
-    print_result(result, client.flags, json_output=json_output)
+    results.print_result(result, client.flags, json_output=json_output)
     if result.status == "paused":
-        raise exit_for(result)
+        raise results.exit_for(result)
 
 
-@click.command()
-@_run_argument
-@_with_client
-@_yes_option
-@options.json_option
+@_run_command(_yes_option)
 def apply(client: RecordsClient, run: str, yes: bool, json_output: bool) -> None:
     """Run a dry run again, sending the writes that it planned.
 
@@ -308,14 +284,11 @@ def apply(client: RecordsClient, run: str, yes: bool, json_output: bool) -> None
         raise CommandError("the run is not a dry run with planned writes")
     _confirm(record, planned, yes)
     result = client.act(run, "apply")
-    print_result(result, client.flags, json_output=json_output)
-    raise exit_for(result)
+    results.print_result(result, client.flags, json_output=json_output)
+    raise results.exit_for(result)
 
 
-@click.command()
-@_run_argument
-@_with_client
-@options.json_option
+@_run_command()
 def cancel(client: RecordsClient, run: str, json_output: bool) -> None:
     """End a running or paused run. Writes already sent stay made."""
     result = client.act(run, "cancel")

@@ -60,8 +60,8 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def table(rows: Sequence[Sequence[object]], margin: str = "") -> str:
+def table(rows: Sequence[Sequence[object]]) -> str:
     """Rows as aligned columns. Nothing is cut to fit, so an id can always be copied."""
     cells = [[one_line("-" if cell is None else str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join((margin + "  ".join(map(str.ljust, row, widths))).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

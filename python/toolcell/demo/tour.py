@@ -1,4 +1,4 @@
-"""The demo's steps. Each goes through HTTP, and is checked before it is reported."""
+"""The demo's policy, scripts and steps. Each step uses HTTP, and is checked before it is shown."""
 
 import contextlib
 import tempfile
@@ -15,12 +15,62 @@ from rich.syntax import Syntax
 from rich.text import Text
 
 from toolcell.contract import Result
-from toolcell.demo import scripts
 from toolcell.demo.orders import make_orders
 from toolcell.http import ServeOptions, listening
 from toolcell.limits import show_size
 from toolcell.policy import parse_policy
 from toolcell.service import Settings, Toolcell
+
+NOW = "2026-06-30T09:00:00Z"
+DAYS = 30
+ORDER = "ord_000042"
+
+POLICY = """\
+version = 1
+
+[servers.orders]
+command = ["${TOOLCELL_PYTHON}", "-m", "toolcell.demo.orders"]
+read = ["search", "get_order"]
+write = ["refund"]
+
+[servers.orders.tools.refund]
+approval = true
+arguments.amount = { type = "number", maximum = 500 }
+"""
+
+OVERDUE = f"""\
+import json
+from datetime import date, timedelta
+from decimal import Decimal
+
+orders = mcp.orders.search(status="open", fields=["id", "due_date", "total"])
+cutoff = date.today() - timedelta(days={DAYS})
+late = [o for o in orders if date.fromisoformat(o["due_date"]) < cutoff]
+late.sort(key=lambda o: Decimal(o["total"]), reverse=True)
+print(json.dumps({{
+    "overdue": len(late),
+    "total": str(sum(Decimal(o["total"]) for o in late)),
+    "largest": [o["id"] for o in late[:3]],
+}}))
+"""
+
+TOO_LARGE = f'mcp.orders.refund(order_id="{ORDER}", amount=900)'
+
+RUNAWAY = """\
+while True:
+    try:
+        while True:
+            pass
+    except BaseException:
+        pass
+"""
+
+REFUND = f"""\
+mcp.orders.refund(order_id="{ORDER}", amount=7.5, reason="damaged")
+print("Refunded so far:", mcp.orders.get_order("{ORDER}")["refunded"])
+"""
+
+REFUNDED = f'mcp.orders.get_order("{ORDER}")["refunded"]'
 
 
 class DemoError(Exception):
@@ -35,7 +85,7 @@ def _expect(condition: object, what: str, result: Result) -> None:
 
 def overdue_answer() -> dict[str, Any]:
     """The first step's answer, worked out with no sandbox."""
-    cutoff = (date.fromisoformat(scripts.NOW[:10]) - timedelta(scripts.DAYS)).isoformat()
+    cutoff = (date.fromisoformat(NOW[:10]) - timedelta(DAYS)).isoformat()
     cents = {
         order["id"]: int(order["total"].replace(".", ""))
         for order in make_orders()
@@ -69,17 +119,17 @@ class _Tour:
             return msgspec.json.decode(await response.read(), type=Result)
 
     async def _execute(self, code: str, **fields: Any) -> Result:
-        return await self._post("/execute", code=code, now=scripts.NOW, **fields)
+        return await self._post("/execute", code=code, now=NOW, **fields)
 
     async def _check_refunded(self, amount: str) -> None:
-        result = await self._execute(scripts.REFUNDED)
+        result = await self._execute(REFUNDED)
         _expect(result.result == amount, f"refunds of {amount}", result)
-        self._say("Server", f"{amount} refunded on {scripts.ORDER}")
+        self._say("Server", f"{amount} refunded on {ORDER}")
 
     async def overdue_report(self) -> None:
-        question = f"Which open orders are over {scripts.DAYS} days overdue, and for how much?"
-        self.begin(f"1. {question}", scripts.OVERDUE)
-        result, answer = await self._execute(scripts.OVERDUE), overdue_answer()
+        question = f"Which open orders are over {DAYS} days overdue, and for how much?"
+        self.begin(f"1. {question}", OVERDUE)
+        result, answer = await self._execute(OVERDUE), overdue_answer()
         right = result.status == "ok" and msgspec.json.decode(result.stdout or "0") == answer
         _expect(right, f"the answer {answer}", result)
         used = result.usage
@@ -90,21 +140,21 @@ class _Tour:
         self._say("Time", f"{used.wall_ms:,.0f} ms, of which the tool took {used.tool_ms:,.0f}")
 
     async def refused_write(self) -> None:
-        self.begin("2. A write that breaks the policy is refused", scripts.TOO_LARGE)
-        result = await self._execute(scripts.TOO_LARGE)
+        self.begin("2. A write that breaks the policy is refused", TOO_LARGE)
+        result = await self._execute(TOO_LARGE)
         _expect(result.error and result.error.kind == "denied", "a refusal", result)
         self._say("Refused", result.error.message if result.error else "")
         await self._check_refunded("0.00")
 
     async def runaway(self) -> None:
-        self.begin("3. A runaway loop is stopped, whatever it catches", scripts.RUNAWAY)
-        result = await self._execute(scripts.RUNAWAY, limits={"timeout": "1s"})
+        self.begin("3. A runaway loop is stopped, whatever it catches", RUNAWAY)
+        result = await self._execute(RUNAWAY, limits={"timeout": "1s"})
         _expect(result.error and result.error.kind == "limit", "a limit", result)
         self._say("Stopped", result.error.message if result.error else "")
 
     async def dry_run(self) -> None:
-        self.begin("4. A dry run lists its writes, and sends none", scripts.REFUND)
-        result = await self._execute(scripts.REFUND, mode="dry_run")
+        self.begin("4. A dry run lists its writes, and sends none", REFUND)
+        result = await self._execute(REFUND, mode="dry_run")
         planned = [call for call in result.calls if call.status == "planned"]
         _expect(result.status == "ok" and len(planned) == 1, "one planned write", result)
         self._say("Planned", _call_text(planned[0].tool, planned[0].arguments or {}))
@@ -112,7 +162,7 @@ class _Tour:
 
     async def approval(self) -> None:
         self.begin("5. Run for real, the same script waits for an approver")
-        result = await self._execute(scripts.REFUND)
+        result = await self._execute(REFUND)
         _expect(result.status == "paused" and len(result.pending) == 1, "a pause", result)
         call = result.pending[0]
         self._say("Waiting", _call_text(call.tool, call.arguments))
@@ -131,7 +181,7 @@ def _call_text(tool: str, arguments: dict[str, Any]) -> str:
 
 @contextlib.asynccontextmanager
 async def _service(engine: str) -> AsyncIterator[str]:
-    policy = parse_policy(f'engine = "{engine}"\n{scripts.POLICY}', name="demo")
+    policy = parse_policy(f'engine = "{engine}"\n{POLICY}', name="demo")
     with tempfile.TemporaryDirectory(prefix="toolcell-demo-") as folder:
         cell = Toolcell(policy, Settings(store=f"sqlite:///{folder}/store.db"))
         try:
@@ -150,7 +200,7 @@ async def tour(engine: str = "wasm") -> None:
     console.print("Starting an MCP server with 50,000 open orders, and Toolcell in front of it.")
     async with _service(engine) as url, aiohttp.ClientSession(url) as client:
         steps = _Tour(console, client)
-        steps.begin(f"Scripts go to POST {url}/execute, under this policy", scripts.POLICY, "toml")
+        steps.begin(f"Scripts go to POST {url}/execute, under this policy", POLICY, "toml")
         await steps.overdue_report()
         await steps.refused_write()
         await steps.runaway()

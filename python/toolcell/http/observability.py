@@ -1,6 +1,7 @@
 """Health probes, metrics and request spans. No metric label comes from a caller or a script."""
 
 import asyncio
+import contextlib
 import os
 import time
 from collections.abc import AsyncIterator, Callable
@@ -128,17 +129,13 @@ class Metrics:
     async def middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path in PROBES:
             return await handler(request)
-        if "traceparent" not in request.headers:
-            return await self._observed(request, handler)
-        with tracing.continuing(request.headers):
-            return await self._observed(request, handler)
-
-    async def _observed(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        traced = "traceparent" in request.headers
+        parent = tracing.continuing(request.headers) if traced else contextlib.nullcontext()
         resource = request.match_info.route.resource
         route = resource.canonical if resource else ""
         method = request.method if request.method in hdrs.METH_ALL else "OTHER"
         began, status = time.perf_counter(), 499  # Stays 499 if the caller disconnects.
-        with tracing.span(f"{method} {route}", SpanKind.SERVER) as span:
+        with parent, tracing.span(f"{method} {route}", SpanKind.SERVER) as span:
             try:
                 response = await handler(request)
                 status = response.status

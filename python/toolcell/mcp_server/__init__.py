@@ -1,13 +1,19 @@
 """An MCP server with one tool, `execute_python`, on streamable HTTP, legacy SSE and stdio."""
 
+import anyio
 from aiohttp import web
+from mcp import types
+from mcp.server.runner import serve_dual_era_loop
+from mcp.server.stdio import stdio_server
+from mcp.shared.message import SessionMessage
 
-from toolcell.mcp_server.client import OpenStreams
+from toolcell.contract import OWNER, Grant
+from toolcell.mcp_server.client import LIST_CHANGED, McpClient
 from toolcell.mcp_server.sse import LegacySse
-from toolcell.mcp_server.stdio import serve_stdio
 from toolcell.mcp_server.streamable import StreamableHttp
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.service import Toolcell
+from toolcell.web import checked_label
 
 __all__ = ["mount", "serve_stdio"]
 
@@ -15,8 +21,7 @@ __all__ = ["mount", "serve_stdio"]
 def mount(app: web.Application, cell: Toolcell) -> None:
     """Add `/mcp`, `/sse` and `/messages` to `app`, whose guard supplies each request's grant."""
     tool = ExecutePython(cell)
-    streams = OpenStreams()
-    streamable, legacy = StreamableHttp(tool, streams), LegacySse(tool, streams)
+    streamable, legacy = StreamableHttp(tool), LegacySse(tool)
     # Several clients add the slash on their own.
     for path in ("/mcp", "/mcp/"):
         app.router.add_post(path, streamable.post)
@@ -25,6 +30,35 @@ def mount(app: web.Application, cell: Toolcell) -> None:
     app.router.add_post("/messages", legacy.post)
 
     async def end_streams(_app: web.Application) -> None:
-        tool.changes.close()
+        tool.streams.close()
 
     app.on_shutdown.append(end_streams)
+
+
+async def serve_stdio(
+    cell: Toolcell, policy: str | None = None, session: str | None = None, grant: Grant = OWNER
+) -> None:
+    """Serve one client until it closes standard input. `cell` must be started.
+
+    Raises Refused if the policy or the session cannot be used.
+    """
+    tool = ExecutePython(cell)
+    session = session if session is None else checked_label(session, "session")
+    caller = McpClient.of(cell, grant, policy, session)
+    async with (
+        tool.streams.watch(caller) as changes,
+        stdio_server() as (incoming, outgoing),
+        anyio.create_task_group() as tasks,
+    ):
+
+        async def notify_changes() -> None:
+            # A 2026 client never sets this: it asks for notifications with `subscriptions/listen`.
+            await caller.initialized.wait()
+            async for _ in changes:
+                await outgoing.send(SessionMessage(types.JSONRPCNotification(**LIST_CHANGED)))
+
+        tasks.start_soon(notify_changes)
+        await serve_dual_era_loop(
+            tool.server, incoming, outgoing, lifespan_state=caller, init_options=tool.handshake
+        )
+        tasks.cancel_scope.cancel()

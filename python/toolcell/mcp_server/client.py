@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, TypeAlias
 
 from aiohttp import web
 from mcp.server import ServerRequestContext
+from msgspec import field
 from msgspec.structs import replace
 
 from toolcell.caller import Caller
@@ -28,7 +29,7 @@ _RENEWED_CLAIMS = frozenset({"exp", "iat", "nbf", "jti"})
 class McpClient(Caller):
     """A caller on a connection. The SDK passes it to each handler as the lifespan context."""
 
-    on_initialized: Callable[[], None] | None = None
+    initialized: asyncio.Event = field(default_factory=asyncio.Event)
 
     def current_grant(self) -> Grant:
         """Raises Refused if the grant has expired since the connection opened."""
@@ -53,14 +54,17 @@ def fingerprint(grant: Grant, *parts: object) -> str:
 
 
 class OpenStreams:
-    """Limits the streams that wait for notifications. The service limits those that run scripts."""
+    """Limits a server's long-lived streams, and tells them when the tool's description changes."""
 
-    def __init__(self) -> None:
+    def __init__(self, cell: Toolcell) -> None:
+        self._cell = cell
+        self._watches: set[asyncio.Event] = set()
         self._by_tenant: Counter[str | None] = Counter()
+        self._closed = False
 
     @contextlib.contextmanager
     def slot(self, tenant: str | None) -> Iterator[None]:
-        """Raises Refused if too many streams are open."""
+        """Raises Refused if too many are open. The service limits the streams that run scripts."""
         if self._by_tenant[tenant] >= MAX_STREAMS_PER_TENANT:
             raise Refused(429, "this tenant has too many MCP streams open", retry_after=5)
         if self._by_tenant.total() >= MAX_STREAMS:
@@ -72,15 +76,6 @@ class OpenStreams:
             self._by_tenant[tenant] -= 1
             if not self._by_tenant[tenant]:
                 del self._by_tenant[tenant]
-
-
-class ToolChanges:
-    """Lets each connection of one server watch its tool's description."""
-
-    def __init__(self, cell: Toolcell) -> None:
-        self._cell = cell
-        self._watches: set[asyncio.Event] = set()
-        self._closed = False
 
     def close(self) -> None:
         """End all watches, and any that start later."""

@@ -18,14 +18,7 @@ from pydantic import ValidationError
 from toolcell.caller import narrowest
 from toolcell.contract import Grant, Refused
 from toolcell.grants import seconds_left
-from toolcell.mcp_server.client import (
-    LIST_CHANGED,
-    PING_EVERY,
-    McpClient,
-    OpenStreams,
-    caller_of,
-    fingerprint,
-)
+from toolcell.mcp_server.client import LIST_CHANGED, PING_EVERY, McpClient, caller_of, fingerprint
 from toolcell.mcp_server.messages import RpcMessage, bad_request, read_message
 from toolcell.mcp_server.tool import ExecutePython
 from toolcell.web import EventStream, grant_of, mode_of
@@ -44,13 +37,8 @@ class _SseSession:
             MAX_UNANSWERED
         )
         self.open = True
-        self._initialized = False
         self._idle = asyncio.Event()
         self._unanswered: set[int | str] = set()
-        caller.on_initialized = self._on_initialized
-
-    def _on_initialized(self) -> None:
-        self._initialized = True
 
     def accept(self, grant: Grant, message: RpcMessage, checked: types.JSONRPCMessage) -> None:
         """Queue a posted message for the SDK. Raises Refused."""
@@ -89,7 +77,7 @@ class _SseSession:
 
     async def _notify_changes(self, changes: AsyncIterator[None]) -> None:
         async for _ in changes:
-            if self._initialized:
+            if self.caller.initialized.is_set():
                 await self._stream.send(LIST_CHANGED)
         # The grant has expired or the server is stopping. Runs that began still get their
         # answers, since they may have written.
@@ -127,16 +115,15 @@ def _check_options(request: web.Request, caller: McpClient) -> None:
 class LegacySse:
     """The handlers of `/sse` and `/messages`. A stream's posts must reach the same process."""
 
-    def __init__(self, tool: ExecutePython, streams: OpenStreams) -> None:
+    def __init__(self, tool: ExecutePython) -> None:
         self._tool = tool
-        self._streams = streams
         self._sessions: dict[str, _SseSession] = {}
 
     async def get(self, request: web.Request) -> web.StreamResponse:
-        caller = caller_of(self._tool.cell, request)
+        caller, streams = caller_of(self._tool.cell, request), self._tool.streams
         session_id = secrets.token_hex(16)
-        with self._streams.slot(caller.grant.tenant), EventStream(request, PING_EVERY) as stream:
-            async with self._tool.changes.watch(caller) as changes:
+        with streams.slot(caller.grant.tenant), EventStream(request, PING_EVERY) as stream:
+            async with streams.watch(caller) as changes:
                 session = self._sessions[session_id] = _SseSession(caller, stream)
                 try:
                     # Relative, so that it also holds behind a proxy that adds a path prefix.

@@ -8,7 +8,8 @@ session id is not stored: it says whether the client shows forms, and scopes its
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import anyio
@@ -23,14 +24,7 @@ from mcp.shared.transport_context import TransportContext
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
 from toolcell.contract import Grant, Refused
-from toolcell.mcp_server.client import (
-    LIST_CHANGED,
-    PING_EVERY,
-    McpClient,
-    OpenStreams,
-    caller_of,
-    fingerprint,
-)
+from toolcell.mcp_server.client import LIST_CHANGED, PING_EVERY, McpClient, caller_of, fingerprint
 from toolcell.mcp_server.elicitation import supports_forms
 from toolcell.mcp_server.messages import RpcMessage, bad_request, error_reply, read_message
 from toolcell.mcp_server.tool import ExecutePython
@@ -43,6 +37,8 @@ _ANSWER_TTL = 60
 _SESSION = "Mcp-Session-Id"
 _VERSION = "Mcp-Protocol-Version"
 _SHOWS_FORMS = "forms."
+
+_Ask = Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]
 
 
 class AnswerRelay:
@@ -90,36 +86,24 @@ class AnswerRelay:
 
 
 class RequestChannel:
-    """The SDK's `DispatchContext` for one request. Without a relay it only sends notifications."""
+    """The SDK's `DispatchContext` for one request. Without `ask` it only sends notifications."""
 
     message_metadata = None
 
-    def __init__(
-        self,
-        request_id: int | str | None,
-        stream: EventStream,
-        grant: Grant,
-        session: str | None,
-        relay: AnswerRelay | None,
-    ) -> None:
+    def __init__(self, request_id: int | str | None, stream: EventStream, ask: _Ask | None) -> None:
         self.request_id = request_id
-        self.can_send_request = relay is not None
-        self.transport = TransportContext(
-            kind="streamable-http", can_send_request=self.can_send_request
-        )
+        self.can_send_request = ask is not None
+        self.transport = TransportContext(kind="streamable-http", can_send_request=ask is not None)
         self.cancel_requested = anyio.Event()
         self._stream = stream
-        self._grant = grant
-        self._session = session
-        self._relay = relay
+        self._ask = ask
 
     async def send_raw_request(
         self, method: str, params: Mapping[str, Any] | None, opts: object = None
     ) -> dict[str, Any]:
-        if self._relay is None:
+        if self._ask is None:
             raise NoBackChannelError(method)
-        request = {"method": method, "params": params or {}}
-        return await self._relay.ask(self._grant, self._session, self._stream, request)
+        return await self._ask({"method": method, "params": params or {}})
 
     async def notify(
         self, method: str, params: Mapping[str, Any] | None, opts: object = None
@@ -140,21 +124,20 @@ def _accepts_events(request: web.Request) -> bool:
 class StreamableHttp:
     """The handlers of `/mcp`."""
 
-    def __init__(self, tool: ExecutePython, streams: OpenStreams) -> None:
+    def __init__(self, tool: ExecutePython) -> None:
         self._tool = tool
-        self._streams = streams
         self._relay = AnswerRelay(tool.cell.store)
         self._running: dict[str, anyio.CancelScope] = {}
 
     async def get(self, request: web.Request) -> web.StreamResponse:
         """The stream on which pre-2026 clients wait for notifications."""
-        caller = caller_of(self._tool.cell, request)
+        caller, streams = caller_of(self._tool.cell, request), self._tool.streams
         if label(request, _VERSION) not in (None, *HANDSHAKE_PROTOCOL_VERSIONS):
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         if "text/event-stream" not in request.headers.get(hdrs.ACCEPT, ""):
             raise Refused(406, "must be text/event-stream: this is an MCP endpoint", field="Accept")
-        with self._streams.slot(caller.grant.tenant), EventStream(request, PING_EVERY) as stream:
-            async with self._tool.changes.watch(caller) as changes:
+        with streams.slot(caller.grant.tenant), EventStream(request, PING_EVERY) as stream:
+            async with streams.watch(caller) as changes:
                 response = await stream.ping()
                 async for _ in changes:
                     await stream.send(LIST_CHANGED)
@@ -194,9 +177,9 @@ class StreamableHttp:
             if message.method == "subscriptions/listen":
                 if not streaming:
                     raise Refused(406, "must include text/event-stream", field="Accept")
-                held.enter_context(self._streams.slot(caller.grant.tenant))
+                held.enter_context(self._tool.streams.slot(caller.grant.tenant))
             stream = held.enter_context(EventStream(request, PING_EVERY if streaming else None))
-            channel = RequestChannel(message.id, stream, caller.grant, None, None)
+            channel = RequestChannel(message.id, stream, None)
             reply = await self._dispatch(caller, connection, channel, message)
             if stream.response is not None:
                 return await stream.send(reply)
@@ -225,8 +208,8 @@ class StreamableHttp:
         key = fingerprint(caller.grant, session, message.id)
         reply = None
         with EventStream(request, PING_EVERY if streaming else None) as stream:
-            relay = self._relay if forms else None
-            channel = RequestChannel(message.id, stream, caller.grant, session, relay)
+            ask = partial(self._relay.ask, caller.grant, session, stream) if forms else None
+            channel = RequestChannel(message.id, stream, ask)
             with anyio.CancelScope() as scope:
                 # With no session to tell them apart, one client could cancel another's request.
                 if session is not None:

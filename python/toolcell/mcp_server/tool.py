@@ -14,7 +14,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic import ValidationError
 
 from toolcell.contract import Refused, Result
-from toolcell.mcp_server.client import Context, McpClient, ToolChanges
+from toolcell.mcp_server.client import Context, McpClient, OpenStreams
 from toolcell.mcp_server.elicitation import approval_forms, decisions_from, supports_forms
 from toolcell.service import Toolcell, render
 from toolcell.web import checked_label, checked_run_id, validation_refusal
@@ -38,7 +38,7 @@ class ExecutePython:
 
     def __init__(self, cell: Toolcell) -> None:
         self.cell = cell
-        self.changes = ToolChanges(cell)
+        self.streams = OpenStreams(cell)
         self.server: Server[McpClient] = Server(
             "toolcell",
             version=version("toolcell"),
@@ -140,7 +140,7 @@ class ExecutePython:
             notifications=types.SubscriptionFilter(tools_list_changed=wanted), _meta=meta
         )
         notice = types.ToolListChangedNotification(params=types.NotificationParams(_meta=meta))
-        async with self.changes.watch(context.lifespan_context) as changes:
+        async with self.streams.watch(context.lifespan_context) as changes:
             await context.session.send_notification(
                 types.SubscriptionsAcknowledgedNotification(params=honoured), context.request_id
             )
@@ -151,8 +151,7 @@ class ExecutePython:
 
 
 async def _initialized(context: Context, _params: object) -> None:
-    if callback := context.lifespan_context.on_initialized:
-        callback()
+    context.lifespan_context.initialized.set()
 
 
 def _text_result(text: str, *, failed: bool) -> types.CallToolResult:
