@@ -10,7 +10,7 @@ import pytest
 from tests.faults.server import Server
 from tests.processes import has_ended, script_workers
 from tests.waiting import until
-from toolcell import Decision, Request
+from toolcell import Decision, Request, Settings, Toolcell, parse_policy
 from toolcell.workers import pool
 
 WAIVED = "[servers.shop.tools.slow_write]\napproval = false"
@@ -164,3 +164,13 @@ async def test_workers_end_when_the_service_is_killed(tmp_path, engine, state):
             await until(lambda: all(one.status() == psutil.STATUS_STOPPED for one in family))
         await server.kill()
         await until(lambda: all(map(has_ended, family)))
+
+
+async def test_a_cancelled_start_leaves_no_worker(tmp_path):
+    others = set(script_workers())
+    cell = Toolcell(parse_policy("version = 1"), Settings(store=f"sqlite:///{tmp_path}/runs.db"))
+    starting = asyncio.create_task(cell.start())
+    (worker,) = await until(lambda: set(script_workers()) - others)
+    assert starting.cancel()
+    await asyncio.wait([starting])
+    assert has_ended(worker)

@@ -69,21 +69,6 @@ def run_quietly(work: Coroutine[Any, Any, T]) -> T:
     return run_cancellable(work)
 
 
-@contextlib.asynccontextmanager
-async def started_service(
-    policies: dict[str, Policy], settings: "Settings", reload_from: Path | None = None
-) -> AsyncIterator["Toolcell"]:
-    """A service that is closed afterwards, even if it was cancelled while it started."""
-    from toolcell.service import Toolcell
-
-    cell = Toolcell(policies, settings, reload_from=reload_from)
-    try:
-        await cell.start()
-        yield cell
-    finally:
-        await cell.close()
-
-
 def _command_settings(store: str | None) -> "Settings":
     """A command deletes no old records, since a service on this store may keep them for longer."""
     from toolcell.service import Settings
@@ -94,7 +79,9 @@ def _command_settings(store: str | None) -> "Settings":
 @contextlib.asynccontextmanager
 async def command_service(policy: Policy, store: str | None) -> AsyncIterator["Toolcell"]:
     """A started service for one command. It warns of each tool server that is down."""
-    async with started_service({policy.name: policy}, _command_settings(store)) as cell:
+    from toolcell.service import Toolcell
+
+    async with Toolcell(policy, _command_settings(store)) as cell:
         for server, why in cell.servers_down().items():
             warn(f"server {server.rpartition('.')[2]} is down: {why}")
         yield cell

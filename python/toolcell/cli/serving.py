@@ -15,7 +15,6 @@ import click
 from msgspec import Struct
 
 from toolcell.cli.failures import CommandError, checking_settings
-from toolcell.cli.local import started_service
 from toolcell.policy import Policy
 from toolcell.service import Settings, Toolcell
 from toolcell.tracing import export_if_configured
@@ -86,7 +85,7 @@ async def _reloading(
                 asked.clear()
                 reloads.create_task(cell.reload())
 
-    async with started_service(policies, settings, path) as cell:
+    async with Toolcell(policies, settings, reload_from=path) as cell:
         task = asyncio.create_task(reload_when_asked())
         try:
             yield cell

@@ -183,15 +183,11 @@ def _call_text(tool: str, arguments: dict[str, Any]) -> str:
 async def _service(engine: str) -> AsyncIterator[str]:
     policy = parse_policy(f'engine = "{engine}"\n{POLICY}', name="demo")
     with tempfile.TemporaryDirectory(prefix="toolcell-demo-") as folder:
-        cell = Toolcell(policy, Settings(store=f"sqlite:///{folder}/store.db"))
-        try:
-            await cell.start()
+        async with Toolcell(policy, Settings(store=f"sqlite:///{folder}/store.db")) as cell:
             for why in cell.servers_down().values():
                 raise DemoError(f"the orders server did not start: {why}")
             async with listening(cell, ServeOptions(port=0)) as url:
                 yield url
-        finally:
-            await cell.close()
 
 
 async def tour(engine: str = "wasm") -> None:

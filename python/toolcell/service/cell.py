@@ -80,15 +80,19 @@ class Toolcell:
         """Open the store, connect to the servers and start the workers."""
         default_to_quiet()
         engines = {policy.engine for policy in self.policies.values()}
-        steps = await asyncio.gather(
-            self.store.open(),
-            self._policies.start(),
-            *(self._workers.start(name) for name in engines if self.settings.engines_ready),
-            return_exceptions=True,
-        )
-        if errors := [step for step in steps if isinstance(step, BaseException)]:
+        try:
+            # Every step ends before anything is closed.
+            for step in await asyncio.gather(
+                self.store.open(),
+                self._policies.start(),
+                *(self._workers.start(name) for name in engines if self.settings.engines_ready),
+                return_exceptions=True,
+            ):
+                if isinstance(step, BaseException):
+                    raise step
+        except BaseException:
             await self.close()
-            raise errors[0]
+            raise
         self._started = True
 
     async def reload(self) -> Sequence[str]:
