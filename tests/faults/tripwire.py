@@ -17,7 +17,7 @@ from toolcell.upstream import Upstreams
 orders = Path(sys.argv.pop(1))
 logging_intent = contextvars.ContextVar("logging_intent", default=False)
 database = contextvars.ContextVar("database")
-intend, wait, call, settle = Store.intend, Database.wait, Upstreams.call, Store.settle
+log_intent, wait, call, settle = Store.log_write_intent, Database.wait, Upstreams.call, Store.settle
 
 
 def reach(point):
@@ -28,12 +28,12 @@ def reach(point):
             signal.raise_signal(signal.Signals[order[1]])
 
 
-async def wired_intend(self, *args, **kwargs):
+async def wired_log(self, *args, **kwargs):
     database.set(self._database)
     reach("before_intent")
     token = logging_intent.set(True)
     try:
-        await intend(self, *args, **kwargs)
+        await log_intent(self, *args, **kwargs)
     finally:
         logging_intent.reset(token)
 
@@ -59,6 +59,6 @@ async def wired_settle(self, *args):
     reach("after_outcome")
 
 
-Store.intend, Database.wait = wired_intend, wired_wait
+Store.log_write_intent, Database.wait = wired_log, wired_wait
 Upstreams.call, Store.settle = wired_call, wired_settle
 main()
