@@ -21,6 +21,8 @@ class Reply(Struct, frozen=True):
 
     value: bytes
     error: str | None = None
+    request_state: str | None = None
+    """Set if the server needs no input, and only asks for the call again with this state."""
 
 
 class _Resource(Struct, rename="camel", gc=False):
@@ -45,6 +47,8 @@ class _CallResult(Struct, rename="camel"):
     structured_content: Raw = Raw(_NULL)
     is_error: bool | None = None
     result_type: str | None = None
+    input_requests: dict[str, Raw] | None = None
+    request_state: str | None = None
 
 
 class _Wrapper(Struct, forbid_unknown_fields=True):
@@ -122,7 +126,9 @@ def _error_text(result: _CallResult) -> str:
     return bytes(result.structured_content).decode()
 
 
-def read_reply(frame: bytes, *, wrapped: bool, parse: bool, masker: Masker) -> Reply:
+def read_reply(
+    frame: bytes, *, wrapped: bool, parse: bool, masker: Masker, raw: bool = False
+) -> Reply:
     """Decode the reply to a `tools/call`. Raises Unanswered if it is malformed.
 
     `wrapped` says that the tool's output schema is an SDK's `{"result": ...}` wrapper, and
@@ -135,6 +141,8 @@ def read_reply(frame: bytes, *, wrapped: bool, parse: bool, masker: Masker) -> R
         error = _error_text(result)
     elif result.result_type not in (None, "complete"):
         error = "the tool asked for user input or to be polled later, which Toolcell cannot do"
+        if result.result_type == "input_required" and not result.input_requests:
+            return Reply(_NULL, error, result.request_state)
     else:
         return Reply(masker.json(_value(result, wrapped, parse)))
     error = masker.text(error) or "the tool failed and gave no reason"

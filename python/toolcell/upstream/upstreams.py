@@ -150,6 +150,7 @@ class Upstreams:
         meta: Mapping[str, Any] = {},
         tenant: str | None = None,
         results: str = "auto",
+        raw: bool = False,
         max_bytes: int,
     ) -> Reply:
         """Call a tool. There is no timeout: cancel the call, and the server is told.
@@ -170,6 +171,7 @@ class Upstreams:
             headers=headers,
             tenant=tenant,
             parse=results != "text",
+            raw=raw,
             max_bytes=max_bytes,
         )
 
@@ -340,6 +342,7 @@ class ServerClient:
         headers: Headers,
         tenant: str | None,
         parse: bool,
+        raw: bool,
         max_bytes: int,
     ) -> Reply:
         send = functools.partial(self._send, params, write, headers, tenant, max_bytes)
@@ -348,7 +351,7 @@ class ServerClient:
             assert self.listing
             wrapped = params["name"] in self.listing.wrapped
             read = functools.partial(
-                read_reply, frame, wrapped=wrapped, parse=parse, masker=self._masker
+                read_reply, frame, wrapped=wrapped, parse=parse, raw=raw, masker=self._masker
             )
             reply = read() if len(frame) < _OFF_LOOP_SIZE else await asyncio.to_thread(read)
             if reply.error is None and len(reply.value) > max_bytes:
