@@ -143,6 +143,21 @@ async def listening(app, port=0):
         await runner.cleanup()
 
 
+def intercepting(answer, kind="json"):
+    """This server, with `answer(request, tool)` getting the first say."""
+    from aiohttp import web
+
+    @web.middleware
+    async def intercept(request, handler):
+        body = await request.json() if request.method == "POST" else {}
+        response = await answer(request, body.get("params", {}).get("name"))
+        return await handler(request) if response is None else response
+
+    app = application(kind)
+    app.middlewares.append(intercept)
+    return listening(app)
+
+
 def table(**keys):
     lines = [f"{key} = {json.dumps(value)}\n" for key, value in {**keys, "read": ["*"]}.items()]
     return "[servers.rogue]\n" + "".join(lines)

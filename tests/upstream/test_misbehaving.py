@@ -12,6 +12,7 @@ from aiohttp import web
 
 from tests.servers import rogue
 from tests.servers.launch import free_port
+from tests.servers.rogue import intercepting
 from tests.upstream.connected import SECRET, connected
 from tests.waiting import until
 from toolcell.limits import KIB, MIB
@@ -214,20 +215,6 @@ async def test_a_server_that_hangs_is_replaced(monkeypatch):
         monkeypatch.undo()
         assert await client.value("ok") == "ok"
     assert not child.is_running()
-
-
-def intercepting(answer, kind="json"):
-    """The rogue server, with `answer(request, tool)` getting the first say."""
-
-    @web.middleware
-    async def intercept(request, handler):
-        body = await request.json() if request.method == "POST" else {}
-        response = await answer(request, body.get("params", {}).get("name"))
-        return await handler(request) if response is None else response
-
-    app = rogue.application(kind)
-    app.middlewares.append(intercept)
-    return rogue.listening(app)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The client for the model server."""
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -18,6 +19,7 @@ from toolcell import tracing
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.steps import Accounting, ChatError, ModelText
 from toolcell.limits import show_size
+from toolcell.retry_after import read_retry_after
 from toolcell.sse import read_events
 
 _LONGEST_RETRY_WAIT = 5
@@ -293,8 +295,8 @@ class ModelServer:
         except _UNREADABLE:
             body = {}
         error = self._error(status, body.get("error") or body)
-        wait = response.headers.get("Retry-After", "")
-        error.retry_after = int(wait) if wait.isdecimal() and len(wait) < 7 else None
+        wait = read_retry_after(response.headers)
+        error.retry_after = None if wait is None else math.ceil(wait)
         return error
 
     def _error(self, status: int, detail: object) -> ChatError:

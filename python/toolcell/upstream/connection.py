@@ -13,6 +13,7 @@ from msgspec import Struct
 from toolcell.limits import MIB
 from toolcell.upstream.errors import NotSent, Unreachable, Unrecognized, UpstreamError
 from toolcell.upstream.messages import ANY_RESPONSE, MessageHead, MessageReader, decode, encode
+from toolcell.upstream.retries import MAX_RETRY_AFTER, pause_after
 
 Headers = Mapping[str, str]
 # The header name for each argument (a path of keys) that a tool's schema wants in a header too.
@@ -144,6 +145,7 @@ class Connection(ABC):
         pause = _FIRST_PAUSE
         while not self.lost:
             began = time.monotonic()
+            failure = None
             try:
                 if not await self._listen():
                     return
@@ -151,11 +153,11 @@ class Connection(ABC):
                 self.mark_lost(str(error))
             except Unrecognized:
                 return
-            except UpstreamError:
-                pass
+            except UpstreamError as error:
+                failure = error
             lasted = time.monotonic() - began > _MAX_PAUSE
             pause = _FIRST_PAUSE if lasted else min(pause * 2, _MAX_PAUSE)
-            await asyncio.sleep(pause)
+            await asyncio.sleep(pause_after(failure, pause))
 
     async def _listen(self) -> bool:
         """Receive notifications until their stream ends. False if the server does not offer any."""
@@ -230,6 +232,8 @@ class ConnectionPool:
         self._opening: dict[str | None, asyncio.Task[Connection | NotSent]] = {}
         self._closing: dict[Connection, asyncio.Task[None]] = {}
         self._last_attempt = 0.0
+        # The last attempt that was answered with Retry-After, and when.
+        self._refusal: tuple[NotSent, float] | None = None
         self._closed = False
 
     async def get(self, tenant: str | None) -> Connection:
@@ -245,6 +249,7 @@ class ConnectionPool:
         if self._closed:
             raise NotSent("was disconnected")
         if key not in self._opening:
+            self._check_retry_after()
             self.remove_stale()
             if key is not None:
                 self._evict_if_full()
@@ -254,8 +259,16 @@ class ConnectionPool:
         await asyncio.wait([attempt])
         outcome = NotSent("was disconnected") if attempt.cancelled() else attempt.result()
         if isinstance(outcome, NotSent):
-            raise NotSent(str(outcome))
+            raise NotSent(str(outcome), retry_after=outcome.retry_after)
         return outcome
+
+    def _check_retry_after(self) -> None:
+        """Raise NotSent while the wait that the server asked of new connections lasts."""
+        if self._refusal:
+            error, when = self._refusal
+            asked, waited = error.retry_after or 0, time.monotonic() - when
+            if waited < min(asked, MAX_RETRY_AFTER):
+                raise NotSent(str(error), retry_after=asked - waited)
 
     async def _try_open(self, key: str | None) -> Connection | NotSent:
         try:
@@ -266,6 +279,8 @@ class ConnectionPool:
             connection.last_used = time.monotonic()
             return connection
         except NotSent as error:
+            if error.retry_after:
+                self._refusal = error, time.monotonic()
             return error
         finally:
             del self._opening[key]

@@ -6,7 +6,14 @@ server's name in front before an error leaves this package.
 
 
 class UpstreamError(Exception):
-    """A call got no usable reply. The message names the server and holds no credential."""
+    """A call got no usable reply. The message names the server and holds no credential.
+
+    `retry_after` is the seconds that the server asked us to wait, if it did.
+    """
+
+    def __init__(self, *args: object, retry_after: float | None = None) -> None:
+        super().__init__(*args)
+        self.retry_after = retry_after
 
 
 class NotSent(UpstreamError):
@@ -27,6 +34,10 @@ class Unreachable(NotSent):
 
 class Unrecognized(NotSent):
     """The server answered HTTP 400 or 404. It may have restarted with another protocol version."""
+
+
+class RateLimited(NotSent):
+    """The server answered HTTP 429. It is working, and the connection is good."""
 
 
 class ConnectionLost(Unanswered):

@@ -11,7 +11,14 @@ from mcp.client._probe import negotiate_auto
 from mcp.shared.dispatcher import CallOptions, Dispatcher
 
 from toolcell.upstream.connection import Connection
-from toolcell.upstream.errors import ConnectionLost, NotSent, Unanswered, Unreachable, UpstreamError
+from toolcell.upstream.errors import (
+    ConnectionLost,
+    NotSent,
+    RateLimited,
+    Unanswered,
+    Unreachable,
+    UpstreamError,
+)
 from toolcell.upstream.messages import ANY_RESPONSE, decode, result_of
 
 HANDSHAKE_TIMEOUT = 60
@@ -36,8 +43,10 @@ class _SdkDispatcher:
                     method, params, headers=opts.get("headers", {})
                 )
             response = decode(frame, ANY_RESPONSE)
+        except RateLimited:
+            raise
         except ConnectionLost as error:
-            if probing:
+            if probing and error.retry_after is None:
                 raise Unanswered(f'{error} (an old server may need protocol = "legacy")') from None
             raise
         except (UpstreamError, TimeoutError) as error:
@@ -73,7 +82,7 @@ async def handshake(connection: Connection, *, probe: bool) -> None:
     except TimeoutError:
         raise NotSent(f"did not finish the handshake within {HANDSHAKE_TIMEOUT}s") from None
     except UpstreamError as error:
-        raise NotSent(str(error)) from None
+        raise NotSent(str(error), retry_after=error.retry_after) from None
     except (MCPError, RuntimeError) as error:
         raise NotSent(f"failed the handshake: {error}") from None
     except ValueError:

@@ -16,10 +16,12 @@ from yarl import URL
 from toolcell.limits import KIB, MIB
 from toolcell.masking import Masker
 from toolcell.policy import Server
+from toolcell.retry_after import read_retry_after
 from toolcell.upstream.connection import Connection, Headers, Mirrored, RpcRequest
 from toolcell.upstream.errors import (
     ConnectionLost,
     NotSent,
+    RateLimited,
     Unanswered,
     Unreachable,
     Unrecognized,
@@ -40,8 +42,9 @@ SESSION_HEADER = "mcp-session-id"
 _EVENT_STREAM = "text/event-stream"
 # Statuses that say the request was not acted on. After any other, the tool may have run.
 _REFUSALS = frozenset(
-    {307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 429, 431}
+    {307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 431}
 )
+_BUSY = (429, 503)
 _TRANSPORT_HEADERS = frozenset(
     {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
 )
@@ -67,9 +70,17 @@ def check_headers(headers: Headers) -> None:
             raise NotSent(f"was not called: the value for {name!r} cannot go in a header")
 
 
-def status_error(response: aiohttp.ClientResponse) -> UpstreamError:
+def status_error(response: aiohttp.ClientResponse, body: bytes = b"") -> UpstreamError:
     """The error for a failed request's HTTP status."""
     status = f"HTTP {response.status}"
+    if response.status in _BUSY:
+        with contextlib.suppress(Unanswered):
+            if (failure := decode(body, ANY_RESPONSE).error) and failure.message:
+                status += f": {failure.message}"
+        wait = read_retry_after(response.headers)
+        if response.status == 429:
+            return RateLimited(f"refused the request with {status}", retry_after=wait)
+        return ConnectionLost(f"answered {status}", retry_after=wait)
     if 300 <= response.status < 400:
         status += ", a redirect; put the final URL in the policy"
     elif response.status in (401, 403):
@@ -77,9 +88,7 @@ def status_error(response: aiohttp.ClientResponse) -> UpstreamError:
     if response.status in _REFUSALS:
         kind = Unrecognized if response.status in (400, 404) else NotSent
         return kind(f"refused the request with {status}")
-    return (ConnectionLost if response.status in (502, 503, 504) else Unanswered)(
-        f"answered {status}"
-    )
+    return (ConnectionLost if response.status in (502, 504) else Unanswered)(f"answered {status}")
 
 
 async def next_chunk(response: aiohttp.ClientResponse) -> bytes:
@@ -268,7 +277,9 @@ class StreamableConnection(Connection):
     async def _read_error(self, response: aiohttp.ClientResponse, request: RpcRequest) -> bytes:
         """The JSON-RPC error that came with an error status, if it is the request's answer."""
         body = await short_body(response)
-        error = status_error(response)
+        error = status_error(response, body)
+        if response.status in _BUSY:
+            raise error
         with contextlib.suppress(Unanswered):
             if response.status != 404 or not self._session:
                 named = decode(body, MESSAGE_HEAD).id == request.id or self.version is None
@@ -336,6 +347,8 @@ class StreamableConnection(Connection):
         if self.stateless_meta:
             return await super()._listen()
         async with await self._endpoint.send("GET", self._url, self._headers()) as response:
+            if response.status in _BUSY:
+                raise status_error(response)
             if response.status != 200 or not _is_stream(response):
                 # A 404 may mean no such route or no such session: listing the tools will tell.
                 self.on_update()

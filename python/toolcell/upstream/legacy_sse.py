@@ -65,12 +65,12 @@ class SseConnection(SharedStreamConnection):
         assert self._messages
         sent = self._endpoint.send("POST", self._messages, headers, body, write=write)
         async with await sent as response:
-            await short_body(response)
+            answer = await short_body(response)
             if response.status in (404, 410):
                 self.mark_lost("has ended the session")
                 raise Unreachable("has ended the session")
             if response.status >= 300:
-                raise status_error(response)
+                raise status_error(response, answer)
 
     async def _close_transport(self) -> None:
         self._fail_all("was disconnected")

@@ -1,6 +1,8 @@
 """Read a server's tools, within bounds, and keep the usable ones."""
 
 import asyncio
+import functools
+import time
 from typing import Any
 
 import msgspec
@@ -12,10 +14,13 @@ from toolcell.masking import Masker
 from toolcell.upstream.connection import Connection, Mirrored
 from toolcell.upstream.errors import TooLarge, Unanswered
 from toolcell.upstream.messages import RpcResponse, decode, result_of
+from toolcell.upstream.retries import retry_read
 
 MAX_TOOLS = 10_000
 MAX_PAGES = 1000
 MAX_LISTING = 32 * MIB
+
+_WAIT_FOR_PAGES = 15.0
 
 
 class _ToolsPage(Struct, rename="camel"):
@@ -95,8 +100,11 @@ async def _fetch(connection: Connection) -> list[Raw]:
     cursors: set[str] = set()
     params: dict[str, str] = {}
     remaining = MAX_LISTING
+    wait_until = time.monotonic() + _WAIT_FOR_PAGES
     while True:
-        frame = await connection.request("tools/list", params, cap=remaining)
+        send = functools.partial(connection.request, "tools/list", params, cap=remaining)
+        # Starting again from the first page might meet the same rate limit each time.
+        frame = await (retry_read(send, wait_until) if params else send())
         remaining -= len(frame)
         page = result_of(decode(frame, _PAGE))
         definitions += page.tools

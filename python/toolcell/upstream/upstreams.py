@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import structlog
@@ -16,6 +18,7 @@ from toolcell.upstream.connection import Connection, ConnectionPool, Headers
 from toolcell.upstream.errors import (
     ConnectionLost,
     NotSent,
+    RateLimited,
     TooLarge,
     Unanswered,
     Unreachable,
@@ -25,6 +28,7 @@ from toolcell.upstream.errors import (
 from toolcell.upstream.listing import ToolListing, list_tools, parse_tools
 from toolcell.upstream.messages import MAX_UNSOLICITED
 from toolcell.upstream.results import Reply, read_reply
+from toolcell.upstream.retries import pause_after, retry_read
 
 if TYPE_CHECKING:
     from toolcell.upstream.http import Endpoint
@@ -151,11 +155,13 @@ class Upstreams:
         tenant: str | None = None,
         results: str = "auto",
         raw: bool = False,
+        retry_for: float = 0,
         max_bytes: int,
     ) -> Reply:
         """Call a tool. There is no timeout: cancel the call, and the server is told.
 
-        A read is sent once more if its connection breaks. A write never is.
+        A read is sent once more if its connection breaks. It also waits and retries a few times
+        when the server asks for that, within `retry_for` seconds. A write is never sent again.
 
         Raises:
             NotSent: The tool certainly did not run.
@@ -172,25 +178,17 @@ class Upstreams:
             tenant=tenant,
             parse=results != "text",
             raw=raw,
+            retry_for=retry_for,
             max_bytes=max_bytes,
         )
 
 
-async def _retry_read(send: Callable[[], Awaitable[bytes]]) -> bytes:
-    """Send a read. Retry once if its connection breaks, and once if it was already closed."""
-    broken: ConnectionLost | None = None
-    reconnected = False
-    while True:
-        try:
-            return await send()
-        except ConnectionLost as error:
-            if broken:
-                raise
-            broken = error
-        except NotSent as error:
-            if reconnected or not isinstance(error, Unreachable):
-                raise broken or error from None
-            reconnected = True
+async def _ping(connection: Connection) -> None:
+    try:
+        async with asyncio.timeout(LIST_TIMEOUT):
+            await connection.request("server/discover" if connection.stateless_meta else "ping")
+    except TimeoutError:
+        raise Unanswered(f"did not answer within {LIST_TIMEOUT:g}s") from None
 
 
 class ServerClient:
@@ -243,16 +241,27 @@ class ServerClient:
         await handshake(connection, probe=main and self._server.protocol == "auto")
         if main:
             try:
-                await self._list(connection)
+                await self._list_or_keep(connection)
             except UpstreamError as error:
                 await connection.close()
-                raise NotSent(str(error)) from None
+                raise NotSent(str(error), retry_after=error.retry_after) from None
             except BaseException:
                 await connection.close()
                 raise
             connection.on_update = self._updated.set
             connection.watch()
         return connection
+
+    async def _list_or_keep(self, connection: Connection) -> None:
+        """List a new connection's tools. The known ones serve while the server limits listing."""
+        try:
+            await self._list(connection)
+        except UpstreamError as error:
+            limited = isinstance(error, RateLimited) or error.retry_after is not None
+            stateless = connection.stateless_meta is not None
+            if not (limited and self.listing and self.listing.stateless == stateless):
+                raise
+            self._report(error)
 
     async def _list(self, connection: Connection) -> None:
         try:
@@ -282,7 +291,7 @@ class ServerClient:
                 on_change()
 
     def _report(self, error: UpstreamError | None) -> None:
-        down = str(self._with_server_name(error)) if error else None
+        down = self._describe(error) if error else None
         if down and down != self.down:
             log.warning("server_down", server=self._server.name, why=down)
         elif not down and self.down and self.tried.is_set():
@@ -295,6 +304,7 @@ class ServerClient:
         while True:
             self._updated.clear()
             self._pool.remove_stale()
+            failure = None
             try:
                 connection = await self._pool.get(None)
                 # Opening lists the tools, but they may have changed since a call reconnected.
@@ -302,7 +312,7 @@ class ServerClient:
                     await self._list(connection)
                 backoff = _RELIST_GAP
             except UpstreamError as error:
-                self._report(error)
+                self._report(failure := error)
                 backoff = min(backoff * 2, _MAX_BACKOFF, max(self._relist, _RELIST_GAP))
                 if (
                     connection
@@ -311,15 +321,20 @@ class ServerClient:
                 ):
                     connection.mark_lost(str(error))
             self.tried.set()
-            await asyncio.sleep(min(backoff, self._relist))
+            await asyncio.sleep(pause_after(failure, min(backoff, self._relist)))
             if not self.down:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(self._relist - backoff):
                         await self._updated.wait()
 
+    def _describe(self, error: UpstreamError) -> str:
+        return f"server {self._server.name!r} {self._masker.line(str(error))}"
+
     def _with_server_name(self, error: UpstreamError) -> UpstreamError:
         kind = next(kind for kind in (NotSent, TooLarge, Unanswered) if isinstance(error, kind))
-        return kind(f"server {self._server.name!r} {self._masker.line(str(error))}")
+        wait = error.retry_after
+        asked = "" if wait is None else f"; it asks for a wait of {math.ceil(wait)}s"
+        return kind(self._describe(error) + asked, retry_after=wait)
 
     async def connect(self, tenant: str | None) -> None:
         try:
@@ -329,10 +344,15 @@ class ServerClient:
 
     async def probe(self) -> None:
         async def relist() -> bytes:
-            await self._list(await self._pool.get(None))
+            connection = await self._pool.get(None)
+            try:
+                await self._list(connection)
+            except RateLimited:
+                # The limit may be on listing alone.
+                await _ping(connection)
             return b""
 
-        await _retry_read(relist)
+        await retry_read(relist)
 
     async def call(
         self,
@@ -343,11 +363,12 @@ class ServerClient:
         tenant: str | None,
         parse: bool,
         raw: bool,
+        retry_for: float,
         max_bytes: int,
     ) -> Reply:
         send = functools.partial(self._send, params, write, headers, tenant, max_bytes)
         try:
-            frame = await (send() if write else _retry_read(send))
+            frame = await (send() if write else retry_read(send, time.monotonic() + retry_for))
             assert self.listing
             wrapped = params["name"] in self.listing.wrapped
             read = functools.partial(
