@@ -27,15 +27,21 @@ class SseParser:
     """Calls `on_data` with each piece of an event's data, and `on_end` at each event's end.
 
     The data keeps the space after `data:` and each line's newline, which JSON ignores. `event` is
-    the current event's name. `last_id` and `retry` (seconds) say how to resume the stream.
+    the current event's name. `last_id`, of the last whole event, and `retry` (seconds) say how to
+    resume the stream.
     """
 
     def __init__(self, on_data: Callable[[bytes], None], on_end: Callable[[], None]) -> None:
-        self.event = b""
         self.last_id: str | None = None
         self.retry = 1.0
         self._on_data = on_data
         self._on_end = on_end
+        self.discard()
+
+    def discard(self) -> None:
+        """Drop what has arrived of the current event, to go on with a resumed stream."""
+        self.event = b""
+        self._id = self.last_id
         self._line = b""
         self._in_data = False
         self._after_return = False
@@ -67,12 +73,13 @@ class SseParser:
             self._in_data = False
             self._on_data(b"\n")
         elif not line.strip():
+            self.last_id = self._id
             self._on_end()
             self.event = b""
         elif name == b"event":
             self.event = value
         elif name == b"id" and value.isascii() and value.decode().isprintable():
-            self.last_id = value.decode() or None
+            self._id = value.decode() or None
         elif name == b"retry" and value.isdigit():
             self.retry = min(max(int(value[:9]) / 1000, 0.05), 30)
 

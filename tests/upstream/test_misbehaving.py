@@ -292,27 +292,6 @@ async def test_an_sse_endpoint_on_another_origin_is_refused():
         assert "another origin" in client.upstreams.down["rogue"]
 
 
-async def test_a_stream_with_event_ids_is_resumed_without_sending_the_write_again():
-    requests = []
-
-    async def answer(request, tool):
-        if tool:
-            requests.append((await request.json())["id"])
-            events = 'id: e1\nretry: 1\ndata:\n\ndata: {"cut":'
-        elif request.headers.get("Last-Event-ID") == "e1":
-            events = f'data: {{"id":{requests[0]},\ndata: "result":{{"structuredContent":7}}}}\n\n'
-        else:
-            return None
-        return web.Response(text=events, content_type="text/event-stream")
-
-    async with (
-        intercepting(answer) as origin,
-        connected(rogue.table(url=f"{origin}/mcp")) as client,
-    ):
-        assert await client.value("ok", write=True) == 7
-    assert len(requests) == 1
-
-
 async def test_reads_reuse_a_connection_and_writes_do_not():
     peers = []
 

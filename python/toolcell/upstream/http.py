@@ -1,15 +1,11 @@
-"""Reach a server over HTTP: credentials, redirects, statuses, and the streamable transport."""
+"""Reach a server over HTTP: connections, credentials, redirects and statuses."""
 
-import asyncio
 import contextlib
 import ipaddress
 import os
 import urllib.request
-from collections.abc import Mapping
-from typing import Any
 
 import aiohttp
-from mcp.shared.inbound import MCP_NAME_HEADER, encode_header_value, mcp_param_headers
 from multidict import CIMultiDict
 from yarl import URL
 
@@ -17,7 +13,7 @@ from toolcell.limits import KIB, MIB
 from toolcell.masking import Masker
 from toolcell.policy import Server
 from toolcell.retry_after import read_retry_after
-from toolcell.upstream.connection import Connection, Headers, Mirrored, RpcRequest
+from toolcell.upstream.connection import Headers
 from toolcell.upstream.errors import (
     ConnectionLost,
     NotSent,
@@ -29,22 +25,19 @@ from toolcell.upstream.errors import (
 )
 from toolcell.upstream.messages import (
     ANY_RESPONSE,
-    MESSAGE_HEAD,
-    McpEventParser,
-    MessageReader,
     decode,
 )
 from toolcell.upstream.oauth import OAuthTokens
 
 CONNECT_TIMEOUT = 10
 SESSION_HEADER = "mcp-session-id"
+# Statuses that may come with Retry-After.
+BUSY = (429, 503)
 
-_EVENT_STREAM = "text/event-stream"
 # Statuses that say the request was not acted on. After any other, the tool may have run.
 _REFUSALS = frozenset(
     {307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 431}
 )
-_BUSY = (429, 503)
 _TRANSPORT_HEADERS = frozenset(
     {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
 )
@@ -73,7 +66,7 @@ def check_headers(headers: Headers) -> None:
 def status_error(response: aiohttp.ClientResponse, body: bytes = b"") -> UpstreamError:
     """The error for a failed request's HTTP status."""
     status = f"HTTP {response.status}"
-    if response.status in _BUSY:
+    if response.status in BUSY:
         with contextlib.suppress(Unanswered):
             if (failure := decode(body, ANY_RESPONSE).error) and failure.message:
                 status += f": {failure.message}"
@@ -198,169 +191,3 @@ class Endpoint:
     async def close(self) -> None:
         await self._pooled.close()
         await self._fresh.close()
-
-
-def _is_stream(response: aiohttp.ClientResponse) -> bool:
-    return response.headers.get("Content-Type", "").lower().startswith(_EVENT_STREAM)
-
-
-class StreamableConnection(Connection):
-    """Streamable HTTP: each request is a POST, answered as JSON or as an event stream."""
-
-    def __init__(self, endpoint: Endpoint) -> None:
-        super().__init__()
-        self._endpoint = endpoint
-        self._url = endpoint.url
-        self._session: str | None = None
-
-    def check_headers(self, headers: Headers) -> None:
-        check_headers(headers)
-        if self._session and any(name.lower() == SESSION_HEADER for name in headers):
-            raise NotSent(
-                f"issues its own {SESSION_HEADER}, so the policy cannot bind that header;"
-                " bind another header or an argument"
-            )
-
-    def routing_headers(self, params: Mapping[str, Any], mirrored: Mirrored) -> Headers:
-        if not self.stateless_meta:
-            return {}
-        try:
-            name = encode_header_value(params["name"])
-            return {MCP_NAME_HEADER: name, **mcp_param_headers(mirrored, params["arguments"])}
-        except UnicodeEncodeError:
-            raise NotSent("was not called: an argument holds a lone surrogate") from None
-
-    async def open(self) -> None:
-        pass
-
-    def _headers(self, method: str | None = None) -> dict[str, str]:
-        headers = {"Accept": f"application/json, {_EVENT_STREAM}"}
-        if self.version:
-            headers["mcp-protocol-version"] = self.version
-        if self.stateless_meta and method:
-            headers["mcp-method"] = method
-        if self._session:
-            headers[SESSION_HEADER] = self._session
-        return headers
-
-    async def _exchange(self, request: RpcRequest) -> bytes:
-        headers = {**request.headers, **self._headers(request.method)}
-        if self.version:
-            response = await self._endpoint.send(
-                "POST", self._url, headers, request.body, write=request.write
-            )
-        else:
-            self._url, response = await self._endpoint.send_following_redirects(
-                "POST", self._url, headers, request.body
-            )
-        if response.status != 200:
-            async with response:
-                return await self._read_error(response, request)
-        if request.method == "initialize":
-            self._session = response.headers.get(SESSION_HEADER) or None
-            self.stateful = self._session is not None
-        reader = MessageReader(self._on_message, shared=False)
-        reply = reader.expect(request.id, request.cap)
-        if _is_stream(response):
-            await self._read_stream(response, reader, reply, request)
-        else:
-            async with response:
-                while chunk := await next_chunk(response):
-                    reader.add(chunk)
-            reader.end()
-        if not reply.done():
-            raise Unanswered("sent something other than a JSON-RPC reply to the request")
-        if isinstance(outcome := reply.result(), UpstreamError):
-            raise outcome
-        return outcome
-
-    async def _read_error(self, response: aiohttp.ClientResponse, request: RpcRequest) -> bytes:
-        """The JSON-RPC error that came with an error status, if it is the request's answer."""
-        body = await short_body(response)
-        error = status_error(response, body)
-        if response.status in _BUSY:
-            raise error
-        with contextlib.suppress(Unanswered):
-            if response.status != 404 or not self._session:
-                named = decode(body, MESSAGE_HEAD).id == request.id or self.version is None
-                if named and response.status not in (401, 403) and decode(body, ANY_RESPONSE).error:
-                    return body
-        # The specification asks for 404, but the TypeScript SDK's examples answer 400.
-        session_ended = response.status == 404 or (
-            response.status == 400 and b"session" in body.lower()
-        )
-        if self._session and session_ended:
-            self.mark_lost("has ended the session")
-            raise Unreachable("has ended the session")
-        raise error
-
-    async def _read_stream(
-        self,
-        response: aiohttp.ClientResponse,
-        reader: MessageReader,
-        reply: asyncio.Future[bytes | UpstreamError],
-        request: RpcRequest,
-    ) -> None:
-        """Read events up to the reply. A stream with event ids is resumed, not sent again."""
-        while True:
-            events = McpEventParser(reader)
-            try:
-                with contextlib.suppress(ConnectionLost):
-                    while not reply.done() and (chunk := await next_chunk(response)):
-                        events.feed(chunk)
-            except BaseException:
-                response.close()
-                raise
-            if reply.done():
-                self._release(response)
-                return
-            response.close()
-            if self.stateless_meta or not events.last_id:
-                raise ConnectionLost("closed the connection before it answered")
-            await asyncio.sleep(events.retry)
-            reader.discard()
-            headers = {**request.headers, **self._headers(), "Last-Event-ID": events.last_id}
-            try:
-                response = await self._endpoint.send("GET", self._url, headers)
-            except NotSent:
-                raise ConnectionLost("became unreachable before it answered") from None
-
-    def _release(self, response: aiohttp.ClientResponse) -> None:
-        """Reuse the TCP connection if its stream ends soon, without making the caller wait."""
-        if response.content.is_eof():
-            response.release()
-        else:
-            timer = asyncio.get_running_loop().call_later(1, response.close)
-            response.content.on_eof(timer.cancel)
-
-    async def _post(self, body: bytes) -> None:
-        async with await self._endpoint.send("POST", self._url, self._headers(), body) as response:
-            if response.status >= 300:
-                raise status_error(response)
-
-    def _send_cancellation(self, request: int) -> None:
-        # Under the stateless protocol, closing the request's TCP connection has cancelled it.
-        if not self.stateless_meta:
-            super()._send_cancellation(request)
-
-    async def _listen(self) -> bool:
-        if self.stateless_meta:
-            return await super()._listen()
-        async with await self._endpoint.send("GET", self._url, self._headers()) as response:
-            if response.status in _BUSY:
-                raise status_error(response)
-            if response.status != 200 or not _is_stream(response):
-                # A 404 may mean no such route or no such session: listing the tools will tell.
-                self.on_update()
-                return response.status == 409 or response.status >= 500
-            self.on_update()
-            events = McpEventParser(MessageReader(self._on_message, shared=True))
-            while chunk := await next_chunk(response):
-                events.feed(chunk)
-        return True
-
-    async def _close_transport(self) -> None:
-        if self._session:
-            with contextlib.suppress(UpstreamError, TimeoutError):
-                async with asyncio.timeout(1):
-                    (await self._endpoint.send("DELETE", self._url, self._headers())).close()

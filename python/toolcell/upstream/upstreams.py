@@ -223,8 +223,9 @@ class ServerClient:
             from toolcell.upstream.stdio import StdioConnection
 
             return StdioConnection(self._server, self._masker)
-        from toolcell.upstream.http import Endpoint, StreamableConnection
+        from toolcell.upstream.http import Endpoint
         from toolcell.upstream.legacy_sse import SseConnection
+        from toolcell.upstream.streamable import StreamableConnection
 
         try:
             self._endpoint = self._endpoint or Endpoint(self._server, self._masker)
