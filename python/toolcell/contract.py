@@ -9,7 +9,6 @@ from toolcell.limits import KIB, MIB
 
 MAX_SCRIPT = 128 * KIB
 MAX_INPUTS = 1 * MIB
-MAX_ARGUMENTS = 1 * MIB
 MAX_NESTING = 100
 MAX_WAIT = 300
 """Seconds that one request may wait for a run to end."""
@@ -36,8 +35,8 @@ ErrorKind = Literal[
 ]
 
 # How a script named what it called: `mcp.server.tool`, `actions.tool`, a bare `tool`,
-# `call_tool("server.tool")`, or a helper that the host answers, such as `search_tools`.
-Via = Literal["mcp", "actions", "bare", "exact", "helper"]
+# `call_tool("server.tool")`, the same in `call_raw`, or a helper such as `search_tools`.
+Via = Literal["mcp", "actions", "bare", "exact", "raw", "helper"]
 
 _NO_CONTROLS = r"^[^\x00-\x1f\x7f]*$(?!\n)"
 Label = Annotated[str, Meta(min_length=1, max_length=256, pattern=_NO_CONTROLS)]
@@ -137,6 +136,8 @@ class Call(Struct, kw_only=True, omit_defaults=True):
     page: bool = False
     start_ms: float = 0
     duration_ms: float = 0
+    warnings: tuple[str, ...] = ()
+    """The kinds of the warnings that its reply gave."""
 
 
 class Pending(Struct, frozen=True, kw_only=True):

@@ -12,6 +12,9 @@ KIB = 1024
 MIB = 1024 * KIB
 GIB = 1024 * MIB
 
+MAX_ARGUMENTS = 8 * MIB
+"""The most that `tool_arguments` may be. The messages that carry a call have room for this."""
+
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """Ceilings for one run. Sizes are bytes, and `timeout` is seconds."""
@@ -25,6 +28,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     rows: int = 1_000_000
     tool_result: int = 32 * MIB
     tool_bytes: int = 256 * MIB
+    tool_arguments: int = 1 * MIB
 
 
 class BadLimit(ValueError):
@@ -35,7 +39,7 @@ class BadLimit(ValueError):
         self.key = key
 
 
-_SIZES = frozenset({"memory", "output", "tool_result", "tool_bytes"})
+_SIZES = frozenset({"memory", "output", "tool_result", "tool_bytes", "tool_arguments"})
 _SIZE_UNITS = {"b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "kib": KIB, "mib": MIB, "gib": GIB}
 _TIME_UNITS: dict[str, int | Decimal] = {
     "ms": Decimal("0.001"),
@@ -48,7 +52,11 @@ _TIME_UNITS: dict[str, int | Decimal] = {
 _QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{1,9})?)\s*([a-zA-Z]*)\s*")
 
 # CPython needs the floor to start, and a 32-bit guest can address no more than the top.
-_RANGES = {"memory": (32 * MIB, 4 * GIB), "timeout": (0.001, 86400)}
+_RANGES = {
+    "memory": (32 * MIB, 4 * GIB),
+    "timeout": (0.001, 86400),
+    "tool_arguments": (KIB, MAX_ARGUMENTS),
+}
 _ANY = (0, 2**63 - 1)
 
 

@@ -29,6 +29,8 @@ class Raised:
 
 
 class ToolError(Raised):
+    retry_after = None
+
     def __init__(self, *args):
         self.args = args
         self.message = str(self)
@@ -115,8 +117,10 @@ def cause(error):
     return raising(error)
 
 
-def tool_error(name, message, line):
-    return raising(ToolDenied(message) if name == "ToolDenied" else ToolError(message), line)
+def tool_error(name, message, line, retry_after=None):
+    error = ToolDenied(message) if name == "ToolDenied" else ToolError(message)
+    error.retry_after = retry_after
+    return raising(error, line)
 
 
 def leave(code=None):

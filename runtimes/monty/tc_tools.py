@@ -18,7 +18,7 @@ def unpack(answer, line):
     if isinstance(answer, tuple):
         from tc_errors import tool_error
 
-        raise tool_error(answer[0], answer[1], line)
+        raise tool_error(answer[0], answer[1], line, answer[2])
     try:
         return json.loads(answer)
     except ValueError as error:
@@ -59,6 +59,8 @@ class CallTool(Tool):
         tool = Tool("exact", name) if isinstance(name, str) else name
         if type(tool) is not Tool or not (arguments is None or isinstance(arguments, dict)):
             raise TypeError('call_tool takes a name and a dict: call_tool("server.tool", {"a": 1})')
+        if self._tc_via == "raw":
+            tool = Tool("raw", tool._tc_name)
         return send(self, tool, (), {**(arguments or {}), **keywords})
 
 

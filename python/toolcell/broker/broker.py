@@ -4,36 +4,39 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable, Set
-from datetime import UTC, datetime, timedelta
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 from opentelemetry.trace import SpanKind
 
 from toolcell import tracing
-from toolcell.broker.budget import Budget, over_limit
+from toolcell.broker import writes
+from toolcell.broker.budget import Budget, Deadline, over_limit
 from toolcell.broker.builtin_tools import BuiltinToolError, call_builtin
 from toolcell.broker.reloaded import decide_again, denied_by_reload
 from toolcell.catalog import BadArguments, NoSuchTool, Tool, paging
-from toolcell.contract import Call, Error, Pending
+from toolcell.contract import Call, Error
 from toolcell.engines.base import Invocation
 from toolcell.limits import KIB
 from toolcell.masking import redact
 from toolcell.policy import CLIENT, Bound, Denied, Quota, Verdict, bind, decide
-from toolcell.record import Approval, Write, digest
+from toolcell.record import digest
 from toolcell.runs.journal import JournalEntry
 from toolcell.runs.policies import PolicyRuntime
-from toolcell.runs.run import Run, RunEnded, lease_lost, note_secrets
-from toolcell.store import LeaseLost, NotApproved, QuotaExceeded, StoreError
-from toolcell.upstream import NotSent, Reply, TooLarge, UpstreamError, decode_text
+from toolcell.runs.run import Run, RunEnded, note_secrets
+from toolcell.store import StoreError
+from toolcell.upstream import NotSent, Reply, TooLarge, UpstreamError
+from toolcell.upstream.results import text_reply
 
 KEY_META = "toolcell/idempotency-key"
 PLACEHOLDER = "<planned write: a dry run has no result for it>"
 NEEDS_RESULT = "The script needs the result of a planned write, and a dry run does not send it."
 _MAX_RECORDED_ARGUMENTS = 8 * KIB
 _MAX_MESSAGE = 2 * KIB
-_MAX_CLIENT_WAIT = 3600.0
+# The seconds that a script keeps for itself when a server asks a read to wait.
+_TIME_KEPT = 1.0
 
 _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, dict[str, Any] | None]).decode
 
@@ -79,14 +82,24 @@ def fail(
             call.status, call.reason = status, reason[:300]
 
 
+def _with_error_patterns(reply: Reply, tool: Tool) -> Reply:
+    if reply.error is None and any(each.search(reply.text) for each in tool.rule.error_patterns):
+        return Reply(b"null", reply.text)
+    return reply
+
+
 class Broker:
     """Handles one run's calls. `may_write` says whether replay has passed the earlier writes."""
 
-    def __init__(self, run: Run, budget: Budget, may_write: Callable[[], bool]) -> None:
+    def __init__(
+        self, run: Run, budget: Budget, deadline: Deadline, may_write: Callable[[], bool]
+    ) -> None:
+        self._deadline = deadline
         self._run, self._budget, self._may_write = run, budget, may_write
         self._journal, self._policy, self._grant = run.journal, run.policy, run.record.grant
         self.approvals = {approval.call_id: approval for approval in run.record.approvals}
         self._slots = asyncio.Semaphore(run.policy.max_parallel)
+        self._block_per_item: set[tuple[str, str]] = set()
         self._in_flight = 0
         self._busy_since = 0.0
 
@@ -126,7 +139,10 @@ class Broker:
             fail(entry, "denied" if error.cause == "denied" else "error", str(error), error.hint)
         except BadArguments as error:
             fail(entry, "error", str(error), error.hint)
-        except (UpstreamError, paging.PagingError, BuiltinToolError) as error:
+        except UpstreamError as error:
+            fail(entry, "error", str(error))
+            entry.retry_after = error.retry_after
+        except (paging.PagingError, BuiltinToolError) as error:
             fail(entry, "error", str(error))
         except StoreError:
             fail(entry, "denied", "the store is unavailable, so this cannot be accounted for")
@@ -166,7 +182,7 @@ class Broker:
             self._record_arguments(call, bound.arguments)
 
         if entry.pending and entry.pending.reason == "client":
-            reply = self._client_reply(entry, call, bound)
+            reply = self._client_reply(active, call, tool, bound)
         else:
             reply = await self._decide_and_send(active, call, tool, bound)
         if reply is None:
@@ -177,7 +193,8 @@ class Broker:
             entry.error, entry.message = "ToolError", reply.error[:_MAX_MESSAGE]
             return
         call.status = "ok"
-        entry.value = self._count_reply(active, call, tool, reply.value, options)
+        value = self._check_reply(active, call, tool, reply)
+        entry.value = self._count_reply(active, call, tool, replace(reply, value=value), options)
         # The script may still fail on this page, so the next page of a write is not sent ahead.
         entry.state, entry.read_ahead = "done", invocation.paged and call.access == "read"
 
@@ -203,21 +220,43 @@ class Broker:
             key=entry.write_key,
         )
 
+    def _check_reply(self, active: ActiveCall, call: Call, tool: Tool, reply: Reply) -> bytes:
+        """Note with the call what its value does not show, and give that value."""
+        if reply.looks_like_error(tool.name, active.arguments, write=call.access == "write"):
+            call.warnings += ("looks_like_error",)
+        if reply.has_unread_content:
+            call.warnings += ("unread_content",)
+        name, known = (call.server, call.tool), self._run.runtime.block_per_item
+        if tool.rule.results == "list" or (active.invocation.paged and name in known):
+            return reply.as_list()
+        if not (reply.raw or call.warnings):
+            active.entry.blocks = reply.blocks
+        entries = [active.entry]
+        if (reply.blocks or 0) > 1 and name not in self._block_per_item:
+            self._block_per_item.add(name)
+            known.add(name)
+            entries = self._journal.entries  # The earlier replies were misread too.
+        for entry in entries if name in known else ():
+            if (each := entry.call) and (each.server, each.tool) == name and entry.blocks in (0, 1):
+                each.warnings = ("shape_changed",)
+        return reply.value
+
     def _count_reply(
-        self, active: ActiveCall, call: Call, tool: Tool, value: bytes, options: dict[str, Any]
+        self, active: ActiveCall, call: Call, tool: Tool, reply: Reply, options: dict[str, Any]
     ) -> bytes:
         """Count bytes, rows and unread pages, and give the value that the script gets."""
-        self._budget.count_bytes(call, len(value))
-        found = paging.inspect_result(tool, active.arguments, value)
-        self._budget.count_rows(call, found.rows, page=active.invocation.paged or found.is_page)
-        following = found.following or ({} if found.more else None)
-        if active.invocation.paged:
-            value = paging.split_page(tool, active.arguments, value, options)
+        arguments, paged, value = active.arguments, active.invocation.paged, reply.value
+        self._budget.count_bytes(call, len(reply.raw or value))
+        found = paging.inspect_result(tool, arguments, value, reply.meta, wants_all=paged)
+        self._budget.count_rows(call, found.rows, page=paged or found.is_page)
+        if paged:
+            value = paging.split_page(tool, arguments, value, options, reply.meta)
             if keywords := _split_page(value)[1]:
                 with contextlib.suppress(BadArguments):  # The next call reports it.
                     following = tool.arguments([], paging.split_options(tool, keywords)[0])
-        self._budget.note_paging(call, active.arguments, following)
-        return value
+                    found = replace(found, following=following, more=True, total=None)
+        self._budget.note_paging(call, arguments, found, tool.controls.size_asked(arguments))
+        return value if paged else reply.raw or value
 
     # Deciding.
 
@@ -243,16 +282,19 @@ class Broker:
                 hint = "Call the tool without paginate, or apply the dry run."
                 raise RunEnded(Error("unsupported", NEEDS_RESULT, entry.line, hint=hint))
             return None
-        if active.needs_approval and not await self._is_approved(entry, call):
+        approval = self.approvals.get(call.call_id)
+        if active.needs_approval and not await writes.is_approved(self._run, entry, call, approval):
             call.reason = verdict.reason or call.reason
-            self._suspend(entry, call, bound, "approval", confirm=verdict.user_may_confirm)
+            writes.suspend(
+                self._run, entry, call, bound, "approval", confirm=verdict.user_may_confirm
+            )
             return None
 
         entry.pending = None
         await self._mark_sources(self._policy.flow_sources(tool.server, tool.name))
         if tool.server == CLIENT:
             await self._log_intent(active, call)
-            self._suspend(entry, call, bound, "client")
+            writes.suspend(self._run, entry, call, bound, "client")
             return None
         return await self._send(active, call, tool, bound)
 
@@ -286,58 +328,14 @@ class Broker:
         active.quotas = tuple({quota.name: quota for quota in (*rule.quotas, *quotas)}.values())
         return max(verdict, new, key=lambda one: (one.action != "allow", not one.user_may_confirm))
 
-    async def _is_approved(self, entry: JournalEntry, call: Call) -> bool:
-        if approval := self.approvals.get(call.call_id):
-            if approval.digest != entry.digest:
-                raise Denied("its server or arguments have changed since it was put to an approver")
-            return approval.state != "waiting"
-        plan = self._journal.plan
-        if not plan or entry.digest not in plan:
-            return False
-        plan.remove(entry.digest)
-        now = datetime.now(UTC)
-        given = Approval(
-            call_id=call.call_id,
-            digest=entry.digest,
-            state="approved",
-            expires_at=now + timedelta(seconds=self._policy.approval_ttl),
-            decided_by=self._journal.applier,
-            decided_at=now,
-            reason=f"planned by {self._run.record.applies}",
-        )
-        await self._run.store.allow(await self._run.require_lease(), given)
-        return True
-
-    def _suspend(
-        self,
-        entry: JournalEntry,
-        call: Call,
-        bound: Bound,
-        reason: Literal["approval", "client"],
-        *,
-        confirm: bool = False,
-    ) -> None:
-        wait = self._policy.approval_ttl
-        wait = min(wait, _MAX_CLIENT_WAIT) if reason == "client" else wait
-        expires_at = datetime.now(UTC).replace(microsecond=0) + timedelta(seconds=wait + 1)
-        entry.state, call.status = "pending", "pending"
-        entry.pending = Pending(
-            call_id=call.call_id,
-            reason=reason,
-            server=call.server,
-            tool=call.tool,
-            arguments=bound.arguments,
-            expires_at=entry.pending.expires_at if entry.pending else expires_at,
-            line=call.line,
-            user_may_confirm=confirm,
-        )
-
-    def _client_reply(self, entry: JournalEntry, call: Call, bound: Bound) -> Reply | None:
+    def _client_reply(
+        self, active: ActiveCall, call: Call, tool: Tool, bound: Bound
+    ) -> Reply | None:
         if call.server != CLIENT:
             raise Denied("the name now belongs to another tool than the client's")
         if (text := self._run.client_results.get(call.call_id)) is not None:
-            return Reply(decode_text(text), None)
-        self._suspend(entry, call, bound, "client")
+            return _with_error_patterns(text_reply(text, raw=active.invocation.via == "raw"), tool)
+        writes.suspend(self._run, active.entry, call, bound, "client")
         return None
 
     # Flows. Their sources are remembered for the session, or for the run if it has none.
@@ -372,39 +370,16 @@ class Broker:
             try:
                 if call.access == "write":
                     return await self._send_write(active, call, tool, bound)
-                return await self._call_server(call, tool, bound, {})
+                return await self._call_server(active, call, tool, bound, {})
             except TooLarge:
                 call.status = "unknown" if call.access == "write" else "error"
                 limits = self._run.record.limits
                 raise RunEnded(over_limit("tool_result", limits, call.line)) from None
 
     async def _log_intent(self, active: ActiveCall, call: Call) -> None:
-        """Use up the approval and the quotas, and log a write, in one transaction."""
-        write, entry = None, active.entry
-        if call.access == "write":
-            write = Write(
-                call_id=call.call_id,
-                server=call.server,
-                tool=call.tool,
-                arguments=call.arguments or {},
-                key=entry.write_key,
-                line=call.line,
-                sent_at=datetime.now(UTC),
-            )
-        approval = (call.call_id, entry.digest) if active.needs_approval else None
-        if not (write or approval or active.quotas):
-            return
-        try:
-            lease = await self._run.require_lease()
-            await self._run.store.log_write_intent(
-                lease, write, approval=approval, quotas=active.quotas
-            )
-        except QuotaExceeded as error:
-            raise Denied(f"{error.quota.name}.quota: {error}") from None
-        except NotApproved:
-            raise Denied("its approval has expired, or was for another call") from None
-        except LeaseLost as error:
-            raise RunEnded(lease_lost(error.reason)) from None
+        await writes.log_intent(
+            self._run, active.entry, call, active.quotas, needs_approval=active.needs_approval
+        )
 
     async def _send_write(self, active: ActiveCall, call: Call, tool: Tool, bound: Bound) -> Reply:
         run, entry, usage = self._run, active.entry, self._journal.usage
@@ -413,7 +388,7 @@ class Broker:
         try:
             while active.decided_under is not run.runtime_in_force():
                 await self._check_after_reload(active, call, tool, bound)
-            reply = await self._call_server(call, tool, bound, {KEY_META: entry.write_key})
+            reply = await self._call_server(active, call, tool, bound, {KEY_META: entry.write_key})
         except (NotSent, Denied, StoreError):
             usage.writes -= 1
             call.status = "cancelled"
@@ -443,7 +418,7 @@ class Broker:
             raise denied_by_reload(f"{call.server}.{call.tool} has another quota")
 
     async def _call_server(
-        self, call: Call, tool: Tool, bound: Bound, meta: dict[str, str]
+        self, active: ActiveCall, call: Call, tool: Tool, bound: Bound, meta: dict[str, str]
     ) -> Reply:
         began, failure = time.perf_counter(), "unanswered"
         if not self._in_flight:
@@ -462,8 +437,11 @@ class Broker:
                     meta=trace | meta,
                     tenant=self._grant.tenant,
                     results=tool.rule.results,
+                    raw=active.invocation.via == "raw",
+                    retry_for=self._deadline.left - _TIME_KEPT,
                     max_bytes=self._run.record.limits.tool_result,
                 )
+                reply = _with_error_patterns(reply, tool)
                 failure = "" if reply.error is None else "tool_error"
                 return reply
             finally:

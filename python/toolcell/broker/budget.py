@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from toolcell.catalog import Tool
+from toolcell.catalog.paging import ResultInfo
 from toolcell.contract import Call, Error
 from toolcell.engines.base import Stream
 from toolcell.limits import Limits, show_limit
@@ -92,21 +93,28 @@ class Budget:
             raise RunEnded(over_limit("rows", self._limits, call.line))
 
     def note_paging(
-        self, call: Call, arguments: Mapping[str, Any], following: dict[str, Any] | None
+        self, call: Call, arguments: Mapping[str, Any], found: ResultInfo, size: int | None
     ) -> None:
         """Mark this call's page as read, and the page that follows it as unread."""
         unread = self._journal.unread
+        # With no known way to page, a later call continues this one if only its numbers differ.
+        query = {name: value for name, value in arguments.items() if type(value) is not int}
+        rows = found.rows
         for index, page in enumerate(unread):
             if (page.server, page.tool) == (call.server, call.tool) and all(
                 name in arguments and arguments[name] == value
                 for name, value in page.following.items()
             ):
                 del unread[index]
+                if not page.can_page:
+                    query, rows = page.following, rows + page.rows * (page.size == size)
                 break
-        if following is not None:
-            page = UnreadPage(call.server, call.tool, following)
-            if page not in unread:
-                unread.append(page)
+        if found.following is not None:
+            page = UnreadPage(call.server, call.tool, found.following)
+        else:
+            page = UnreadPage(call.server, call.tool, query, can_page=False, rows=rows, size=size)
+        if found.more and not (found.total and rows >= found.total) and page not in unread:
+            unread.append(page)
 
 
 class Output:

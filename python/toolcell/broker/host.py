@@ -11,7 +11,7 @@ import structlog
 
 from toolcell.broker.broker import ActiveCall, Broker, WriteDeferred, fail
 from toolcell.broker.budget import Budget, Deadline, Output, over_limit
-from toolcell.contract import MAX_ARGUMENTS, MAX_NESTING, Call, Error, nests_deeper
+from toolcell.contract import MAX_NESTING, Call, Error, nests_deeper
 from toolcell.engines.base import BAD_MESSAGE, NO_CALL, Delivery, Invocation, Meter
 from toolcell.limits import show_size
 from toolcell.record import digest
@@ -30,10 +30,10 @@ _NO_REPEAT = "the script stopped waiting for this same write, but it had been se
 _BAD_MESSAGE = Error("exception", BAD_MESSAGE)
 
 
-def _parse(arguments: str) -> tuple[list[Any], dict[str, Any]] | str:
+def _parse(arguments: str, most: int) -> tuple[list[Any], dict[str, Any]] | str:
     """The arguments, or what is wrong with them."""
-    if len(arguments) > MAX_ARGUMENTS:
-        return f"the arguments are larger than {show_size(MAX_ARGUMENTS)}"
+    if len(arguments.encode()) > most:
+        return f"the arguments are larger than {show_size(most)}, the limit tool_arguments"
     try:
         given = _read_arguments(arguments)
     except (ValueError, RecursionError) as error:
@@ -106,7 +106,8 @@ class RunHost:
         self._loop = asyncio.get_running_loop()
         self._budget = Budget(journal, limits)
         self._replay = replay = _Replay(journal)
-        self._broker = Broker(run, self._budget, lambda: not replay.writes_left)
+        self._deadline = Deadline(limits.timeout, journal.elapsed, self._time_out)
+        self._broker = Broker(run, self._budget, self._deadline, lambda: not replay.writes_left)
         self._closed = False
         self._resumed = bool(journal.entries)
         self._seen: set[int] = set()
@@ -120,7 +121,6 @@ class RunHost:
         self._answers = self._sleeps = 0
         self._waiter: asyncio.Future[None] | None = None
         self._cancel_timers: list[asyncio.TimerHandle] = []
-        self._deadline = Deadline(limits.timeout, journal.elapsed, self._time_out)
         if not self._resumed:
             self._end_replay()
 
@@ -154,7 +154,8 @@ class RunHost:
             self.stop(ended.error)
 
     def _start(self, invocation: Invocation) -> None:
-        id, given, is_replay = invocation.id, _parse(invocation.arguments), self._run.is_replay
+        id, is_replay = invocation.id, self._run.is_replay
+        given = _parse(invocation.arguments, self._limits.tool_arguments)
         key = digest(invocation.via, invocation.name, invocation.paged, given)[:32]
         entry = self._open[id] = self._replay.match(key, id) or self._new_entry(key, invocation)
         active = ActiveCall(entry, invocation)
@@ -309,7 +310,7 @@ class RunHost:
         entry.order, entry.sleeps, entry.at_ns = self._answers, self._sleeps, self.now_ns
         self._answers += 1
         message = f"{entry.message}\n{entry.hint}" if entry.hint else entry.message
-        return Delivery(id, entry.value, entry.error, message, entry.read_ahead)
+        return Delivery(id, entry.value, entry.error, message, entry.read_ahead, entry.retry_after)
 
     def _sleep_ends(self, until_ns: int) -> None:
         self._sleeps += 1

@@ -161,7 +161,7 @@ class Catalog:
         """The tool that a script named. Raises NoSuchTool."""
         tool = self._resolved.get((via, name))
         if tool is None:
-            tool = self._resolved[via, name] = self._resolve(via, name)
+            tool = self._resolved[via, name] = self._resolve("exact" if via == "raw" else via, name)
         return tool
 
     def _resolve(self, via: Via, name: str) -> Tool:

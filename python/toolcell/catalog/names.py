@@ -10,8 +10,10 @@ from collections.abc import Iterable
 
 MAX_NAME = 256
 
-# Toolcell's globals. No tool may shadow one: `call_tool` and `paginate` see other tools' arguments.
-_OURS = "mcp actions skills toolcell inputs asyncio json call_tool paginate ToolError ToolDenied"
+# Toolcell's globals. No tool may shadow one, since some see other tools' arguments.
+_OURS = """
+    mcp actions skills toolcell inputs asyncio json call_tool call_raw paginate ToolError ToolDenied
+"""
 # Builtins of the guest that the host may lack, depending on its version and how it started.
 _GUEST_BUILTINS = "_ copyright credits exit help license quit PythonFinalizationError"
 _RESERVED = frozenset([*dir(builtins), *_OURS.split(), *_GUEST_BUILTINS.split()])

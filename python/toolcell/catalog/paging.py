@@ -1,5 +1,6 @@
 """Counts a result's rows, and finds the call that reads its next page."""
 
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +18,11 @@ from toolcell.catalog.tool import Tool
 _NAMES = ("items_key", "next_key", "more_key", "cursor_param", "page_param", "offset_param")
 _PREVIOUS = "_page_before"
 _OPTIONS = frozenset({*_NAMES, "max_pages", _PREVIOUS})
-_AFTER_AN_ID = ("startingafter", "afterid", "startafter", "after")
+_AFTER_AN_ID = ("startingafter", "afterid", "startafter")
+_ID_KEYS = ("id", "_id", "Id", "ID", "uuid")
+# In a parameter's description.
+_SAYS_ID = re.compile(r"(?i)\bid\b")
+_SAYS_NUMBER = re.compile(r"(?i)\b(?:number|numeric|integer|index|skip|0)\b")
 
 
 class PagingError(Exception):
@@ -32,7 +37,9 @@ class ResultInfo(Struct, frozen=True):
     following: dict[str, Any] | None = None
     """The paging arguments that read the next page, where the result says that there is one."""
     more: bool = False
-    """Whether the result says that there is more, even if the tool has no way to ask for it."""
+    """Whether the result shows that there is more, even if the tool has no way to ask for it."""
+    total: int | None = None
+    """The rows in all, where nothing else showed that there is more."""
 
 
 class _PreviousPage(Struct, frozen=True, array_like=True):
@@ -52,7 +59,6 @@ class _NextPage(Struct, frozen=True):
     first: int = 1
 
 
-_NOTHING = ResultInfo()
 _END = _NextPage(False)
 
 
@@ -67,8 +73,12 @@ class _Page:
         items: Raw | bytes,
         rows: int,
         options: Mapping[str, Any],
+        *,
+        is_bare: bool,
     ) -> None:
         self.controls = controls = tool.controls
+        self.is_bare = is_bare
+        """The result is the list itself."""
         self.arguments, self.metadata, self.items, self.rows = arguments, metadata, items, rows
         self.previous: _PreviousPage | None = options.get(_PREVIOUS)
         self.cursor, self.page, self.offset = controls.cursor, controls.page, controls.offset
@@ -84,7 +94,7 @@ class _Page:
         if self.more is False:
             return _END
         step = self._by_token() or self._by_count()
-        if step is None and self.more and self.cursor:
+        if step is None and self.cursor:
             step = self._by_last_id(self.cursor)
         return step or _NextPage(self.more)
 
@@ -96,9 +106,10 @@ class _Page:
             ("next_offset", self.offset or self.cursor),
             ("echo", self.cursor),
             ("link", self.cursor or self.page or self.offset),
+            ("offset", self.offset),
         ):
             value = metadata.get(role)
-            if not value:
+            if not value or (role == "offset" and not _is_cursor(value)):
                 continue
             if value is True:
                 self.more = True
@@ -108,7 +119,7 @@ class _Page:
                 self.more = self.more or bool(self.cursor or self.page or self.offset) or None
             elif control is None:
                 self.more = True if role not in ("echo", "link") else self.more
-            elif role != "echo" or value != control.read(self.arguments):
+            elif role not in ("echo", "offset") or value != control.read(self.arguments):
                 return _NextPage(True, control.set(self.arguments, value))
         # An empty `next_...` ends the list, unless the caller is paging in another way.
         ends = {"next_page", "next_offset", "link"} & metadata.keys()
@@ -129,12 +140,30 @@ class _Page:
         return None
 
     def _by_last_id(self, control: PagingParameter) -> _NextPage | None:
-        if not self.rows or fold(control.path[-1]) not in _AFTER_AN_ID:
+        name = fold(control.path[-1])
+        # `after` is as often a date or a cursor.
+        is_id = name == "after" and (self.more or _SAYS_ID.search(control.description))
+        if not self.rows or not (is_id or name in _AFTER_AN_ID):
             return None
         value = self.metadata.get("last_id")
         if value is None and pages.is_object(last := pages.elements(self.items)[-1]):
-            value = msgspec.json.decode(pages.members(last).get("id", b"null"))
-        return None if value is None else _NextPage(True, control.set(self.arguments, value))
+            item = pages.members(last)
+            value = next((msgspec.json.decode(item[key]) for key in _ID_KEYS if key in item), None)
+        if value is None:
+            return None
+        return _NextPage(self.more, control.set(self.arguments, value), counted=not self.more)
+
+    def _offset_is_cursor(self, control: PagingParameter) -> bool:
+        """Whether an `offset` takes what a result gave, so that a result with none is the last."""
+        if (given := control.read(self.arguments)) is not None:
+            return _is_cursor(given)
+        return control.takes_only_text and not (
+            self.is_bare
+            or self.more
+            or not self.metadata.keys().isdisjoint({"total", "count"})
+            or whole_number(self.metadata.get("offset") or control.default) is not None
+            or _SAYS_NUMBER.search(control.description)
+        )
 
     def _by_count(self) -> _NextPage | None:
         by_offset = self.offset and (not self.page or self.offset.read(self.arguments) is not None)
@@ -144,6 +173,9 @@ class _Page:
             total = None  # it may count this page alone
         if control is None:
             return None
+        if by_offset and self._offset_is_cursor(control):
+            is_sure = control.read(self.arguments) is not None
+            return _NextPage(self.more or (False if is_sure else None))
         if not self.rows:
             return _NextPage(self.more or False)
         at, more, first = whole_number(control.read(self.arguments)), self.more, 1
@@ -173,9 +205,17 @@ class _Page:
         ):
             return False
         # A server may give less than the size asked for, so a size never proves the end.
-        asked = self.controls.size.read(self.arguments) if self.controls.size else None
-        size = whole_number(self.metadata.get("size")) or whole_number(asked)
+        size = whole_number(self.metadata.get("size")) or self.controls.size_asked(self.arguments)
         return True if not earlier or (size and earlier * size + self.rows < total) else None
+
+
+def _is_cursor(value: object) -> bool:
+    return isinstance(value, str) and bool(value) and whole_number(value) is None
+
+
+def _with_meta(metadata: dict[str, Any], meta: bytes) -> dict[str, Any]:
+    said = pages.read_meta(meta)
+    return said | {k: v for k, v in metadata.items() if v is not None or k not in said}
 
 
 def _flag(value: object) -> bool | None:
@@ -193,27 +233,51 @@ def _parameter(tool: Tool, name: str) -> PagingParameter:
     return next(known, PagingParameter(path))
 
 
-def inspect_result(tool: Tool, arguments: Mapping[str, Any], result: bytes) -> ResultInfo:
-    """Count a result's rows and see whether it is a page. Never raises for a result."""
-    opening = result[:1] if not result[:1].isspace() else result.lstrip()[:1]
+def inspect_result(
+    tool: Tool,
+    arguments: Mapping[str, Any],
+    result: bytes,
+    meta: bytes = b"",
+    *,
+    wants_all: bool = False,
+) -> ResultInfo:
+    """Count a result's rows and see whether more follow. Never raises for a result.
+
+    `meta` is the reply's `_meta`, and `wants_all` says that `paginate` made the call.
+    """
+    controls, opening = tool.controls, result[:1] if result[:1].strip() else result.lstrip()[:1]
     try:
-        if opening == b"[":
-            return ResultInfo(pages.count(result), tool.controls.any)
-        if opening != b"{" or (b"[" not in result and not tool.controls.any):
-            return _NOTHING
-        top = pages.members(result)
-        levels = pages.unwrap(top) if tool.controls.any else [top]
-        items, rows = _longest_list(levels[-1])
-        direct = rows if len(levels) == 1 else max(rows, _longest_list(top)[1])
-        metadata = pages.read_metadata(levels)
-        if not metadata:
-            return ResultInfo(direct, tool.controls.any and bool(pages.lists_of(levels[-1])))
-        step = _Page(tool, arguments, metadata, items, rows, {}).step()
-        following = step.following if step.more else None
-        return ResultInfo(direct, tool.controls.any or bool(step.more), following, bool(step.more))
+        levels = pages.unwrap(pages.members(result)) if opening == b"{" else [{}]
+        paged = levels if controls.any else levels[:1]
+        is_bare, has_list = opening == b"[", opening == b"[" or bool(pages.lists_of(paged[-1]))
+        items, rows = (result, pages.count(result)) if is_bare else _longest_list(paged[-1])
+        direct = rows if len(paged) == 1 else max(rows, _longest_list(paged[0])[1])
+        has_rows = has_list or bool(pages.lists_of(levels[-1]))
+        metadata = _with_meta(pages.read_metadata(levels) if has_rows or controls.any else {}, meta)
+        page = _Page(tool, arguments, metadata, items, rows, {}, is_bare=is_bare)
+        step, total = page.step(), None
+        more = bool(step.more) or (not step.following and pages.is_cut(levels))
+        if step.more is None and not more:
+            if not any(c and c.read(arguments) for c in (page.cursor, page.page, page.offset)):
+                total = pages.stated_total(levels, has_paging=controls.any or bool(controls.size))
+            more = bool(total) or pages.is_cut(levels) or _is_full(page, step, wants_all)
+        is_page = more or (controls.any and (has_list or bool(metadata)))
+        return ResultInfo(direct, is_page, step.following if more else None, more, total)
     except pages.UNREADABLE:
         # No list has more items than this, so a result cannot hide from the limit on rows.
         return ResultInfo(result.count(b",") + 1)
+
+
+def _is_full(page: _Page, step: _NextPage, wants_all: bool) -> bool:
+    """Whether a page that says nothing of the rest is as long as it may be."""
+    controls = page.controls
+    if whole_number(page.metadata.get("total")) is not None:
+        return False
+    if wants_all:
+        return not step.following and page.rows == controls.size_of(page.arguments)
+    # A script that chose the size may want no more than that.
+    chose_size = controls.size_asked(page.arguments) is not None
+    return bool(step.following) and not chose_size and page.rows == controls.size_of(page.arguments)
 
 
 def _longest_list(level: Members) -> tuple[Raw | bytes, int]:
@@ -309,7 +373,11 @@ def _read_page(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[R
 
 
 def split_page(
-    tool: Tool, arguments: Mapping[str, Any], result: bytes, options: Mapping[str, Any]
+    tool: Tool,
+    arguments: Mapping[str, Any],
+    result: bytes,
+    options: Mapping[str, Any],
+    meta: bytes = b"",
 ) -> bytes:
     """JSON: a page's items, byte for byte, and the next call's keywords or null.
 
@@ -318,8 +386,12 @@ def split_page(
     try:
         checked = _checked_options(options)
         items, metadata = _read_page(tool, result, checked)
-        page = _Page(tool, arguments, metadata, items, pages.count(items), checked)
-        step = page.step()
+        rows, is_bare = pages.count(items), result.lstrip().startswith(b"[")
+        # What `_meta` says counts unless it gives no way to go on. Then the run gets a warning.
+        for said in (_with_meta(metadata, meta), metadata):
+            page = _Page(tool, arguments, said, items, rows, checked, is_bare=is_bare)
+            if (step := page.step()).following or not step.more:
+                break
         keywords = None if options.get("max_pages") == 1 else _next_call(tool, page, step, options)
         return b"".join((b"[", items, b",", msgspec.json.encode(keywords), b"]"))
     except pages.UNREADABLE as error:

@@ -11,13 +11,17 @@ _HEAD = f'''"""The globals of a Toolcell script."""
 
 from typing import {", ".join(_TYPING)}
 
-class ToolError(Exception): ...
+class ToolError(Exception):
+    message: str
+    retry_after: float | None
+
 class ToolDenied(ToolError): ...
 
 inputs: dict[str, Any]
 '''
 _FUNCTIONS = {
     "call_tool": "(name: str, arguments: dict[str, Any] | None = ..., /, **keywords: Any) -> Any",
+    "call_raw": "(name: str, arguments: dict[str, Any] | None = ..., /, **keywords: Any) -> Any",
     "paginate": "(tool: Any, /, *args: Any, **keywords: Any) -> Any",
     "search_tools": "(query: str, limit: int = ...) -> str",
     "describe_tool": "(name: str) -> str",

@@ -48,12 +48,20 @@ class Parameter(Struct, frozen=True, kw_only=True):
     constrained: bool = False
     """The policy has a rule on it, and so denies a call that leaves it out."""
 
+    @property
+    def gets_default(self) -> bool:
+        """Whether it is required and has a default, which is then sent if a call leaves it out."""
+        has_default = self.schema.get("default") is not None
+        return self.required and (
+            has_default or ("default" in self.schema and self.type.takes_none)
+        )
+
     def show(self, width: int) -> str:
         """The parameter as a signature shows it."""
         kind = show(self.type, width)
         if self.python is None:
             return f"**{{{quoted(self.wire, 256)}{'' if self.required else '?'}: {kind}}}"
-        if self.required or self.constrained:
+        if (self.required or self.constrained) and not self.gets_default:
             return f"{self.python}: {kind}"
         default = literal(self.schema["default"]) if "default" in self.schema else None
         if default in (None, "None"):
@@ -81,7 +89,7 @@ class Parameters:
                 python=names.python.get(wire),
                 type=reader.read(sub),
                 required=wire in required,
-                schema=sub if isinstance(sub, dict) else {},
+                schema=_with_default(schema, sub),
                 constrained=wire in constrained,
             )
             for wire, sub in properties.items()
@@ -91,8 +99,11 @@ class Parameters:
         self.wires = names.wire | {wire: wire for wire in (*properties, *self.bound)}
         self._ambiguous = names.ambiguous
         self._required = frozenset(p.wire for p in self.listed if p.required)
+        self._defaults = {p.wire: p.schema["default"] for p in self.listed if p.gets_default}
         self._omit_if_none = frozenset(
-            p.wire for p in self.listed if not p.required and not p.type.takes_none
+            p.wire
+            for p in self.listed
+            if (p.gets_default or not p.required) and not p.type.takes_none
         )
 
     def show(self, width: int) -> str:
@@ -126,6 +137,9 @@ class Parameters:
         for wire in self._omit_if_none:
             if arguments.get(wire, 0) is None:
                 del arguments[wire]
+        arguments |= {
+            wire: value for wire, value in self._defaults.items() if wire not in arguments
+        }
         if not self._required <= arguments.keys():
             absent = [p for p in self.listed if p.required and p.wire not in arguments]
             raise BadArguments(
@@ -134,7 +148,8 @@ class Parameters:
         try:
             self._check(arguments)
         except BadArguments:
-            arguments = _DecimalConverter(self._schema).convert(arguments, [self._flat])
+            fitted = _ArgumentFitter(self._schema).convert(arguments, [self._flat])
+            arguments = {wire: fitted[wire] for wire in arguments}
             self._check(arguments)
         return arguments
 
@@ -183,6 +198,13 @@ class Parameters:
         return _compiled({"properties": types})
 
 
+def _with_default(root: Schema, schema: object) -> Schema:
+    """A parameter's schema, with a default that it has only through `$ref` or `allOf`."""
+    flat = flatten(root, schema)
+    own = schema if isinstance(schema, dict) else {}
+    return own | {"default": flat["default"]} if "default" in flat else own
+
+
 def _is_open(schema: Schema) -> bool:
     """Whether unlisted keywords are allowed. Not by default: servers ignore a misspelt one."""
     if len(object_at(schema, "properties")) > _MAX_PARAMETERS or "patternProperties" in schema:
@@ -199,10 +221,11 @@ def _compiled(schema: Schema) -> SchemaChecker | None:
         return None
 
 
-class _DecimalConverter:
-    """Turns strings into numbers where the schema wants them: a Decimal arrives as a string.
+class _ArgumentFitter:
+    """Adds the defaults of required keys, and turns strings into numbers where the schema wants.
 
-    A value is left alone if the schema also allows a string, or once the step budget is spent.
+    A Decimal arrives as a string. It stays one if the schema also allows a string, or once the step
+    budget is spent.
     """
 
     def __init__(self, root: Schema) -> None:
@@ -225,10 +248,16 @@ class _DecimalConverter:
                 self.convert(item, self._child_schemas(choices, index), depth + 1)
                 for index, item in enumerate(value)
             ]
-        return {
+        converted = {
             key: self.convert(item, self._child_schemas(choices, key), depth + 1)
             for key, item in value.items()
         }
+        for key in sorted(required_names(choices[0]) - value.keys()) if len(choices) == 1 else ():
+            self._steps -= 1
+            child = flatten(self._root, object_at(choices[0], "properties").get(key))
+            if "default" in child and self._steps > 0:
+                converted[key] = child["default"]
+        return converted
 
     def _alternatives(self, schemas: list[Any]) -> list[Schema]:
         found, waiting = [], list(schemas)

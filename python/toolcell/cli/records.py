@@ -156,6 +156,10 @@ def _sections(record: Record) -> Iterator[tuple[str, str]]:
     yield "Calls", table(calls)
     yield "Refusals", table([(c.call_id, c.reason) for c in result.calls if c.reason])
     yield (
+        "Warnings about replies",
+        table([(c.call_id, ", ".join(c.warnings)) for c in result.calls if c.warnings]),
+    )
+    yield (
         "Approvals",
         table([(a.call_id, a.state, a.decided_by, a.reason) for a in record.approvals]),
     )

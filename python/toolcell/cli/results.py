@@ -108,7 +108,9 @@ def print_result(result: Result, flags: Sequence[str] | None, *, json_output: bo
         return
     for call in result.calls:
         if call.access == "write" and call.status in _WRITE_OUTCOMES:
-            print_note(f"Write {call.server}.{call.tool}: {_WRITE_OUTCOMES[call.status]}")
+            doubted = "looks_like_error" in call.warnings
+            outcome = "sent, may have failed" if doubted else _WRITE_OUTCOMES[call.status]
+            print_note(f"Write {call.server}.{call.tool}: {outcome}")
     print_next_steps(result, flags)
 
 

@@ -71,6 +71,7 @@ class Delivery(Struct, frozen=True):
     message: str = ""
     read_ahead: bool = False
     """Whether this is a page whose successor may be asked for before it is parsed."""
+    retry_after: float | None = None
 
 
 class Failure(Struct, frozen=True, kw_only=True):

@@ -130,3 +130,24 @@ class Constraint:
             return f"must satisfy {dotted(tuple(path))}"
         text = json.dumps(wanted, ensure_ascii=False)
         return f"must satisfy {dotted(tuple(path))} = {text[:200]}{'...' * (len(text) > 200)}"
+
+
+class Pattern:
+    """A regular expression that takes linear time on any text. Raises BadConfig."""
+
+    def __init__(self, pattern: str, key: Key) -> None:
+        import jsonschema_rs
+
+        try:
+            self.search = jsonschema_rs.Draft202012Validator(
+                {"pattern": pattern}, pattern_options=jsonschema_rs.RegexOptions()
+            ).is_valid
+        except ValueError:
+            problem = "is not a regular expression; lookaround and backreferences are not supported"
+            raise BadConfig(key, problem) from None
+        if self.search(""):
+            raise BadConfig(key, "matches an empty text, so replies that are fine would raise")
+
+
+def error_patterns(pattern: str | None, table: Key) -> tuple[Pattern, ...]:
+    return () if pattern is None else (Pattern(pattern, (*table, "error_pattern")),)

@@ -17,7 +17,7 @@ from toolcell.contract import EngineName, Mode
 from toolcell.limits import MIB, show_size
 from toolcell.policy.errors import BadConfig, Key, quoted, suggest
 
-Results = Literal["auto", "text"]
+Results = Literal["auto", "text", "list"]
 Action = Literal["allow", "approve", "deny"]
 Glob = Annotated[str, Meta(min_length=1, max_length=256)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -53,6 +53,10 @@ def _doc(description: str) -> Meta:
     return Meta(description=description)
 
 
+_RESULTS = _doc('"text" never parses text as JSON. "list" always makes a list of the text blocks.')
+ErrorPattern = Annotated[Text | None, _doc("A reply whose text matches this raises ToolError.")]
+
+
 class Table(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
@@ -72,7 +76,8 @@ class ToolTable(Table, frozen=True):
         dict[str, dict[str, Any]], _doc("A JSON Schema for each constrained argument.")
     ] = {}
     bind_arguments: Annotated[dict[str, Source], _doc("Arguments that the host sets.")] = {}
-    results: Annotated[Results | None, _doc('"text" never parses text as JSON.')] = None
+    results: Annotated[Results | None, _RESULTS] = None
+    error_pattern: ErrorPattern = None
 
 
 class OAuthTable(Table, frozen=True):
@@ -99,7 +104,7 @@ class ServerTable(Table, frozen=True):
     protocol: Annotated[
         Literal["auto", "legacy"], _doc('"legacy" skips the discovery probe, for old servers.')
     ] = "auto"
-    results: Annotated[Results, _doc('"text" never parses text as JSON.')] = "auto"
+    results: Annotated[Results, _RESULTS] = "auto"
     headers: Annotated[dict[str, str], _doc("HTTP headers for every request.")] = {}
     oauth: OAuthTable | None = None
     read: Annotated[tuple[Glob, ...], _doc("Tools that only read: names or globs.")] = ()
@@ -110,6 +115,7 @@ class ServerTable(Table, frozen=True):
         tuple[Glob, ...], _doc("Tools that are offered although they lack a bound parameter.")
     ] = ()
     tools: Annotated[dict[Glob, ToolTable], _doc("Rules, by tool name or glob.")] = {}
+    error_pattern: ErrorPattern = None
 
 
 class ClientTable(Table, frozen=True):
@@ -117,6 +123,7 @@ class ClientTable(Table, frozen=True):
 
     script: Annotated[tuple[Glob, ...], _doc("Callable from scripts, as server client.")] = ("*",)
     direct: Annotated[tuple[Glob, ...], _doc("Shown to the model as is. Wins over script.")] = ()
+    error_pattern: ErrorPattern = None
 
 
 class Flow(Table, frozen=True):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from toolcell.limits import BadLimit, Limits, parse_duration, parse_limits
-from toolcell.policy.constraints import require_json
+from toolcell.policy.constraints import error_patterns, require_json
 from toolcell.policy.credentials import echoed_forms, worth_masking
 from toolcell.policy.document import (
     MISPLACED_KEY,
@@ -136,6 +136,7 @@ def build_policy(
         secrets=tuple(sorted(filter(worth_masking, forms), key=lambda each: (-len(each), each))),
         pins=pins,
         document=document,
+        client_error_patterns=error_patterns(document.client.error_pattern, ("client",)),
     )
 
 

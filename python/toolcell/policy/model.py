@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from toolcell.contract import Access, EngineName, ToolSpec
 from toolcell.limits import Limits, parse_duration
-from toolcell.policy.constraints import Constraint, leaves
+from toolcell.policy.constraints import Constraint, Pattern, error_patterns, leaves
 from toolcell.policy.document import Case, ClientTable, Document, Results, ServerTable, ToolTable
 from toolcell.policy.document import Flow as Flow
 from toolcell.policy.errors import BadConfig, Key, dotted, quoted, suggest
@@ -69,6 +69,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     constraints: tuple[Constraint, ...] = ()
     max_calls: dict[str, int] = {}
     quotas: tuple[Quota, ...] = ()
+    error_patterns: tuple[Pattern, ...] = ()
 
     @property
     def counters(self) -> tuple[str, ...]:
@@ -82,6 +83,7 @@ class _GlobRule(Struct, frozen=True):
     table: ToolTable
     constraints: tuple[Constraint, ...]
     quota: Quota | None
+    error_patterns: tuple[Pattern, ...]
 
 
 def check_sources(bindings: Mapping[str, str], key: Key) -> None:
@@ -116,6 +118,7 @@ class ToolRules:
         self.globs = table.read + table.write
         key: Key = ("servers", server)
         check_sources(table.bind_arguments, (*key, "bind_arguments"))
+        self._error_patterns = error_patterns(table.error_pattern, key)
         for index, glob in enumerate(table.unbound):
             self._require_allowed(glob, (*key, "unbound", index))
         self._glob_rules = [
@@ -139,7 +142,7 @@ class ToolRules:
             tool=tool,
             access=access,
             approval=max(approvals or [access == "write"], key=_STRICTNESS.index),
-            results="text" if "text" in results else "auto",
+            results="text" if "text" in results else "list" if "list" in results else "auto",
             bind_arguments=bindings,
             unbound=matches_any(tool, self._table.unbound),
             constraints=tuple(one for each in matching for one in each.constraints),
@@ -149,6 +152,7 @@ class ToolRules:
                 if each.table.max_calls is not None
             },
             quotas=tuple(each.quota for each in matching if each.quota),
+            error_patterns=sum((each.error_patterns for each in matching), self._error_patterns),
         )
 
     def _require_allowed(self, glob: str, key: Key) -> None:
@@ -166,9 +170,9 @@ class ToolRules:
         quota = None
         if table.quota is not None:
             quota = _parse_quota(table.quota, f"{self._server}.{glob}", (*key, "quota"))
-        return _GlobRule(
-            glob, f"servers.{self._server}.tools.{_glob_label(glob)}", table, constraints, quota
-        )
+        label = f"servers.{self._server}.tools.{_glob_label(glob)}"
+        patterns = error_patterns(table.error_pattern, key)
+        return _GlobRule(glob, label, table, constraints, quota, patterns)
 
     def _refuse_conflicting_bindings(self, key: Key) -> None:
         """Where rules overlap the stricter wins, but neither of two bindings is stricter."""
@@ -250,6 +254,7 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     secrets: tuple[str, ...]
     pins: Pins | None
     document: Document
+    client_error_patterns: tuple[Pattern, ...] = ()
 
     def __repr__(self) -> str:
         return f"<Policy {self.name} {self.digest}>"
@@ -269,7 +274,8 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
         if server != CLIENT:
             return self.tools[server].rule(tool)
         if self.client_route(tool) == "script":
-            return Rule(server=CLIENT, tool=tool, access="read")
+            patterns = self.client_error_patterns
+            return Rule(server=CLIENT, tool=tool, access="read", error_patterns=patterns)
         return None
 
     def client_route(self, tool: str) -> Literal["script", "direct"] | None:

@@ -33,6 +33,9 @@ class JournalEntry(Struct, kw_only=True, omit_defaults=True):
     hint: str | None = None
     read_ahead: bool = False
     """As in `Delivery`. Stored so that a replay asks for each page at the same point."""
+    retry_after: float | None = None
+    blocks: int | None = None
+    """As in `Reply`."""
 
     sent: bool = False
     """The write's intent is logged, so it is never cancelled or sent again."""
@@ -54,12 +57,16 @@ class JournalEntry(Struct, kw_only=True, omit_defaults=True):
         return bytes(msgspec.json.decode(self.value, type=list[msgspec.Raw])[0])
 
 
-class UnreadPage(Struct, frozen=True):
-    """The paging arguments that would read a page which the run has not read."""
+class UnreadPage(Struct, frozen=True, omit_defaults=True):
+    """A page that the run has not read. A call with the arguments `following` reads it."""
 
     server: str
     tool: str
     following: dict[str, Any]
+    can_page: bool = True
+    """Whether `paginate` can read it. If not, calls with the page size `size` have read `rows`."""
+    rows: int = 0
+    size: int | None = None
 
 
 class Journal(Struct, kw_only=True):

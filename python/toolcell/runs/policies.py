@@ -65,6 +65,8 @@ class PolicyRuntime:
         )
         self.runs = 0
         """How many runs in progress started under this version."""
+        self.block_per_item: set[tuple[str, str]] = previous.block_per_item if previous else set()
+        """The tools, with their servers, that have given a list as one text block for each item."""
         self._on_change = on_change
         self._catalogs: dict[bool, Catalog] = {}
 

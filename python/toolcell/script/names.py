@@ -209,7 +209,8 @@ _STATEMENTS = {
 _ROOT = re.compile(rb"\w{1,64}+(?=\.)")
 _IMPORTERS = frozenset({"__import__", "builtins.__import__", "importlib.import_module"})
 _ERRORS = ("ToolDenied.", "ToolError.")
-_TAKE_A_TOOL = frozenset({"call_tool", "paginate", "toolcell.call_tool", "toolcell.paginate"})
+_TOOL_HELPERS = frozenset({"call_tool", "call_raw", "paginate"})
+_TAKE_A_TOOL = _TOOL_HELPERS | {f"toolcell.{name}" for name in _TOOL_HELPERS}
 
 
 def find_references(
@@ -239,7 +240,7 @@ def find_references(
                 continue
             if tool := _tool(analysis.meaning(node)):
                 found.append((node, *tool))
-    takes_tools = "call_tool" in words or "paginate" in words
+    takes_tools = not words.isdisjoint(_TOOL_HELPERS)
     for call in analysis.calls:
         callee = call.named_children[0]
         note_name(callee)

@@ -3,6 +3,9 @@
 import re
 import sys
 
+import msgspec
+
+from toolcell import replies
 from toolcell.broker import over_limit
 from toolcell.broker.broker import NEEDS_RESULT
 from toolcell.catalog import Catalog
@@ -11,9 +14,17 @@ from toolcell.contract import Error
 from toolcell.engines.base import Failure
 from toolcell.limits import Limits
 from toolcell.runs.journal import Journal, JournalEntry
+from toolcell.upstream.slices import beginning
 
 _MAX_MESSAGE, _MAX_HINT = 1000, 1200
 _SHAPE_ERRORS = ("KeyError", "TypeError", "AttributeError", "IndexError")
+_PARSE_ERRORS = ("JSONDecodeError", "ValueError")
+_HOW_TO_READ = {
+    replies.PYTHON_LITERAL: "import ast, then ast.literal_eval(text)",
+    "JSON lines": "[json.loads(line) for line in text.splitlines()]",
+    "JSON inside other text": "cut out the JSON, then json.loads",
+}
+_WITHOUT_AST = "use re, since this engine has no ast; never eval it"
 _UNDEFINED = re.compile(r"name '(\w{1,100})' is not defined")
 _NO_MODULE = re.compile(r"No module named '(\w{1,100})")
 _UNAWAITED = re.compile(
@@ -40,17 +51,28 @@ def _received(journal: Journal) -> list[JournalEntry]:
     return sorted(answered, key=lambda entry: -(entry.order or 0))
 
 
-def _shapes(journal: Journal) -> str | None:
+def _latest(journal: Journal) -> dict[str, JournalEntry]:
+    """The last answer of each of the last few tools."""
     latest: dict[str, JournalEntry] = {}
     for entry in _received(journal):
         if entry.call and entry.call.status == "ok" and not entry.error and len(latest) < 3:
             latest.setdefault(f"{entry.call.server}.{entry.call.tool}", entry)
-    return "\n".join(_shape_line(name, entry) for name, entry in latest.items()) or None
+    return latest
 
 
-def _shape_line(name: str, entry: JournalEntry) -> str:
+def _format_of(entry: JournalEntry) -> str | None:
+    if entry.value.startswith(b'"'):
+        return replies.text_format(beginning(msgspec.Raw(entry.value)))
+    return None
+
+
+def _shape_line(name: str, entry: JournalEntry, engine: str) -> str:
     if entry.paged:
         return f"paginate({name}) gave {shape(entry.items())}"
+    if held := _format_of(entry):
+        lacks_ast = (held, engine) == (replies.PYTHON_LITERAL, "monty")
+        how = _WITHOUT_AST if lacks_ast else _HOW_TO_READ[held]
+        return f"{name} returned a str that holds {held}. To read it: {how}."
     return f"{name} returned {shape(entry.value)}"
 
 
@@ -81,8 +103,13 @@ def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
         return _undefined(name[1], journal.code, catalog)
     if _UNAWAITED.search(failure.message):
         return "Put await before asyncio.gather(...), a task, or a call to your async function."
-    if failure.exception in _SHAPE_ERRORS:
-        return _shapes(journal)
+    if failure.exception in _SHAPE_ERRORS + _PARSE_ERRORS:
+        lines = (
+            _shape_line(name, entry, journal.usage.engine)
+            for name, entry in _latest(journal).items()
+            if failure.exception in _SHAPE_ERRORS or _format_of(entry)
+        )
+        return "\n".join(lines) or None
     if failure.exception in _NO_FILES:
         return "The sandbox has no files and no input. Use tools and `inputs`."
     if failure.exception == "ModuleNotFoundError":

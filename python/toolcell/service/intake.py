@@ -39,7 +39,16 @@ _FIELD_TYPES = {
     "now": Any,
 }
 _BUILTINS = frozenset(
-    {"call_tool", "paginate", "search_tools", "describe_tool", "get_run", "ToolError", "ToolDenied"}
+    {
+        "call_tool",
+        "call_raw",
+        "paginate",
+        "search_tools",
+        "describe_tool",
+        "get_run",
+        "ToolError",
+        "ToolDenied",
+    }
 )
 # Each miss costs a search for the nearest name, and one is enough to fail a script.
 _MAX_MISSES = 20

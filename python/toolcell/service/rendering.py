@@ -24,6 +24,8 @@ def _count(names: list[str]) -> str:
 
 
 def _outcome(call: Call) -> str:
+    if "looks_like_error" in call.warnings:
+        return "sent, may have failed"
     return "not sent" if call.status == "error" and call.reason else _OUTCOMES[call.status]
 
 

@@ -17,6 +17,22 @@ from toolcell.service.errors import clip, explain
 
 _MAX_TRACEBACK = 2000
 _MAX_WARNINGS, _MAX_WARNING_LENGTH = 10, 400
+# For the kinds in `Call.warnings`. None of them quotes a result.
+_OF_REPLIES = {
+    "looks_like_error": "{tool} gave a reply that reads as an error, though it is not marked as one"
+    " ({calls}). {advice}",
+    "unread_content": "{tool} sent more than the value that the script got: text, an image or a"
+    " file ({calls}). {advice}",
+    "shape_changed": "{tool} gives a list for several items, but gave the item itself for one, or"
+    ' None for none ({calls}). Handle all three, or set results = "list" in the policy.',
+}
+_ADVICE = {
+    ("looks_like_error", "read"): "Print the reply before you rely on the answer.",
+    ("looks_like_error", "write"): "The write may have failed: read its target before you report"
+    " it as done, or repeat it.",
+    ("unread_content", "read"): 'call_raw("{tool}", {{...}})["content"] has all of it.',
+    ("unread_content", "write"): "Do not repeat this write; make the next one with call_raw.",
+}
 
 
 def _parse(text: str, what: str) -> Any:
@@ -65,6 +81,19 @@ def _names(calls: list[Call]) -> str:
     return ", ".join(dict.fromkeys(f"{call.server}.{call.tool}" for call in calls))
 
 
+def _reply_warnings(calls: list[Call]) -> Iterator[Notice]:
+    """One for each kind and tool, writes first."""
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for call in sorted((c for c in calls if c.warnings), key=lambda c: c.access != "write"):
+        for kind in call.warnings:
+            key = kind, f"{call.server}.{call.tool}", call.access
+            groups.setdefault(key, []).append(call.call_id)
+    for (kind, tool, access), ids in groups.items():
+        which = f"call {ids[0]}" + f" and {len(ids) - 1} more" * (len(ids) > 1)
+        advice = _ADVICE.get((kind, access), "").format(tool=tool)
+        yield Notice(kind, _OF_REPLIES[kind].format(tool=tool, calls=which, advice=advice))
+
+
 def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notice]:
     if result.status == "paused":
         return
@@ -76,9 +105,11 @@ def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notic
         yield Notice("plan_unused", message)
     if result.error:
         return
-    for name in dict.fromkeys(f"{page.server}.{page.tool}" for page in journal.unread):
+    for name, can_page in {f"{p.server}.{p.tool}": p.can_page for p in journal.unread}.items():
         message = f"{name} has more pages than were read, so the answer may be incomplete."
-        yield Notice("unread_pages", f"{message} paginate(tool, ...) reads them all.")
+        advice = "Raise its limit or narrow the query; describe_tool shows its parameters."
+        advice = "paginate(tool, ...) reads them all." if can_page else advice
+        yield Notice("unread_pages", f"{message} {advice}")
     if calls := [entry.call for entry in host.unawaited if entry.call]:
         yield Notice("never_awaited", f"Started but never awaited: {_names(calls)}. See `calls`.")
     if calls := [e.call for e in journal.entries if e.call and e.sent and e.order is None]:
@@ -86,6 +117,14 @@ def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notic
         yield Notice("writes_made", f"{message} Do not repeat them.")
     if calls := [c for c in result.calls if c.status == "cancelled" and c.access == "write"]:
         yield Notice("cancelled_writes", f"Cancelled before they were sent: {_names(calls)}.")
+
+
+def _most_varied(warnings: list[Notice]) -> list[Notice]:
+    """As many as are allowed. Many of one kind do not push out the only one of another."""
+    first = {notice.kind: notice for notice in reversed(warnings)}
+    if len(warnings) > _MAX_WARNINGS:
+        warnings = sorted(warnings, key=lambda notice: first[notice.kind] is not notice)
+    return warnings[:_MAX_WARNINGS]
 
 
 def make_result(outcome: Outcome, host: RunHost, run: Run) -> Result:
@@ -120,11 +159,11 @@ def make_result(outcome: Outcome, host: RunHost, run: Run) -> Result:
         usage=usage,
     )
     of_calls = _warnings(result, host, journal) if calls or journal.plan else ()
-    warnings = [*of_calls, *outcome.warnings]
+    warnings = [*_reply_warnings(calls), *of_calls, *outcome.warnings]
     if result.status == "ok" and not (usage.bytes_returned or warnings):
         message = "The script neither printed nor returned anything. End it with the answer."
         warnings.append(Notice("no_output", message))
-    for notice in warnings[:_MAX_WARNINGS]:
+    for notice in _most_varied(warnings):
         result.warnings.append(Notice(notice.kind[:40], clip(notice.message, _MAX_WARNING_LENGTH)))
     if error:
         warn_of_writes(result)

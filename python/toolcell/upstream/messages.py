@@ -9,8 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from toolcell.contract import MAX_ARGUMENTS
-from toolcell.limits import KIB, MIB, show_size
+from toolcell.limits import KIB, MAX_ARGUMENTS, MIB, show_size
 from toolcell.sse import MAX_FIELD, SseParser
 from toolcell.upstream.errors import ConnectionLost, NotSent, TooLarge, Unanswered, UpstreamError
 

@@ -1,17 +1,21 @@
 """Turn a tool's reply into the JSON that a script sees, without building its values."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
+from toolcell import replies
 from toolcell.masking import Masker
 from toolcell.upstream.errors import Unanswered
 from toolcell.upstream.messages import RpcResponse, decode, result_of
-from toolcell.upstream.slices import is_long_list, unescape
+from toolcell.upstream.slices import SLICE, beginning, is_long_list, unescape
 
 MAX_ERROR = 4000
 
+_MAX_TEXT_BLOCKS = 100
 _NULL = b"null"
 _CONTAINER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*(?=[\[{])")
 
@@ -23,6 +27,30 @@ class Reply(Struct, frozen=True):
     error: str | None = None
     request_state: str | None = None
     """Set if the server needs no input, and only asks for the call again with this state."""
+    text: str = ""
+    """The start of its text blocks, or else of its structured value."""
+    meta: bytes = _NULL
+    """Its `_meta`, as JSON."""
+    blocks: int | None = None
+    """How many text blocks the value was made from, if they could be the items of a list."""
+    has_unread_content: bool = False
+    raw: bytes = b""
+    """What `call_raw` gives, if that was asked for."""
+
+    def as_list(self) -> bytes:
+        """The value, with one text block or none as a list too."""
+        if self.blocks == 1:
+            return b"[%b]" % self.value
+        return b"[]" if self.blocks == 0 else self.value
+
+    def looks_like_error(self, tool: str, arguments: Mapping[str, Any], *, write: bool) -> bool:
+        if not write and replies.is_about_errors(tool):
+            return False
+        if (self.blocks or 0) < 2 and replies.text_is_error(self.text):
+            return True
+        # Under `results = "text"`, JSON stays a string.
+        value = self.text.encode() if self.value.startswith(b'"') else self.value
+        return replies.json_is_error(value, arguments, write=write)
 
 
 class _Resource(Struct, rename="camel", gc=False):
@@ -36,7 +64,7 @@ class _ContentBlock(Struct, rename="camel", gc=False):
     type: str
     mime_type: str | None = None
     uri: str | None = None
-    # Not decoded: beside structured content, the text is an unused copy of it.
+    name: Raw = Raw(_NULL)
     text: Raw = Raw(_NULL)
     data: Raw = Raw(_NULL)
     resource: _Resource | None = None
@@ -49,6 +77,13 @@ class _CallResult(Struct, rename="camel"):
     result_type: str | None = None
     input_requests: dict[str, Raw] | None = None
     request_state: str | None = None
+    meta: Raw = msgspec.field(default=Raw(_NULL), name="_meta")
+    next_cursor: Raw = Raw(_NULL)
+    """Not in the protocol, but some servers page their tools as it pages its lists."""
+
+
+class _RawResult(Struct):
+    content: list[Raw] | None = None
 
 
 class _Wrapper(Struct, forbid_unknown_fields=True):
@@ -56,6 +91,7 @@ class _Wrapper(Struct, forbid_unknown_fields=True):
 
 
 _RESPONSE = msgspec.json.Decoder(RpcResponse[_CallResult])
+_RAW_RESPONSE = msgspec.json.Decoder(RpcResponse[_RawResult])
 _WRAPPER = msgspec.json.Decoder(_Wrapper)
 _RAW = msgspec.json.Decoder(Raw)
 _STRING = msgspec.json.Decoder(str)
@@ -81,6 +117,17 @@ def decode_text(text: str) -> bytes:
     return _embedded_json(encoded) or msgspec.json.encode(encoded.decode())
 
 
+def text_reply(text: str, *, raw: bool) -> Reply:
+    """The reply of a caller's own tool, which is one text."""
+    text = text.encode("utf-8", "replace").decode()
+    whole = _whole([{"type": "text", "text": text}], None, None) if raw else b""
+    return Reply(decode_text(text), text=text[:MAX_ERROR], raw=whole)
+
+
+def _whole(content: object, structured: object, meta: object) -> bytes:
+    return msgspec.json.encode({"content": content, "structured": structured, "meta": meta})
+
+
 def _json_of(value: Raw, parse: bool) -> bytes:
     embedded = _embedded_json(unescape(value)) if parse and _first_byte(value) == b'"' else None
     return embedded or bytes(value)
@@ -101,29 +148,57 @@ def _describe(block: _ContentBlock) -> dict[str, object]:
     else:
         mime_type = "text/plain" if block.type == "text" else block.mime_type
         fields = {"text": block.text, "data": block.data, "uri": block.uri}
+        fields |= {"name": block.name} if block.type == "resource_link" else {}
     present = {key: value for key, value in fields.items() if value not in (None, Raw(_NULL))}
     return {"type": block.type, "mime_type": mime_type, **present}
 
 
-def _value(result: _CallResult, wrapped: bool, parse: bool) -> bytes:
+def _value(result: _CallResult, wrapped: bool, parse: bool) -> tuple[bytes, int | None]:
+    """`Reply.value` and `Reply.blocks`."""
     if _first_byte(structured := result.structured_content) != b"n":
-        return _json_of(_unwrap(structured) if wrapped else structured, parse)
+        return _json_of(_unwrap(structured) if wrapped else structured, parse), None
     if not (blocks := result.content):
-        return _NULL
+        return _NULL, 0
     if any(block.type != "text" for block in blocks):
-        return msgspec.json.encode([_describe(block) for block in blocks])
+        return msgspec.json.encode([_describe(block) for block in blocks]), None
     values = [_json_of(block.text, parse) for block in blocks]
-    return values[0] if len(values) == 1 else b"[%b]" % b",".join(values)
+    if len(values) == 1:
+        return values[0], 1
+    are_alike = len({value[:1] for value in values}) == 1
+    return b"[%b]" % b",".join(values), len(values) if are_alike else None
 
 
-def _error_text(result: _CallResult) -> str:
-    blocks = result.content or ()
-    text = "\n".join(
-        _STRING.decode(block.text) for block in blocks if _first_byte(block.text) == b'"'
-    )
-    if text or _first_byte(result.structured_content) == b"n":
-        return text
-    return bytes(result.structured_content).decode()
+def _text(result: _CallResult, value: Raw, masker: Masker) -> str:
+    """The start of the text blocks, or else of `value`, masked."""
+    blocks = (result.content or [])[:_MAX_TEXT_BLOCKS]
+    text = "\n".join(beginning(block.text) for block in blocks if _first_byte(block.text) == b'"')
+    if not text and _first_byte(value) == b'"':
+        text = beginning(value)
+    elif not text and _first_byte(value) != b"n":
+        text = bytes(memoryview(value)[:SLICE]).decode(errors="ignore")
+    return masker.text(text)
+
+
+def _has_unread_content(result: _CallResult) -> bool:
+    if _first_byte(result.structured_content) == b"n" or not result.content:
+        return False
+    texts = []
+    for block in result.content:
+        described = {"text": block.text} if block.type == "text" else _describe(block)
+        payload = described.get("text") or described.get("data") or described.get("uri")
+        if isinstance(payload, Raw) and _first_byte(payload) == b'"':
+            texts.append(unescape(payload))
+        elif isinstance(payload, str):
+            texts.append(payload.encode())
+        elif block.type != "text":
+            return True
+    return not replies.is_copy(texts, bytes(result.structured_content))
+
+
+def _meta(result: _CallResult) -> bytes:
+    if _first_byte(result.next_cursor) == b"n":
+        return bytes(result.meta)
+    return msgspec.json.encode({"nextCursor": result.next_cursor, "meta": result.meta})
 
 
 def read_reply(
@@ -138,12 +213,24 @@ def read_reply(
     if response.error:
         error = response.error.message
     elif (result := result_of(response)).is_error:
-        error = _error_text(result)
+        error = _text(result, result.structured_content, masker)
     elif result.result_type not in (None, "complete"):
         error = "the tool asked for user input or to be polled later, which Toolcell cannot do"
         if result.result_type == "input_required" and not result.input_requests:
             return Reply(_NULL, error, result.request_state)
     else:
-        return Reply(masker.json(_value(result, wrapped, parse)))
+        value, blocks = _value(result, wrapped, parse)
+        whole = b""
+        if raw:
+            content = result_of(decode(frame, _RAW_RESPONSE)).content or []
+            whole = masker.json(_whole(content, result.structured_content, result.meta))
+        return Reply(
+            masker.json(value),
+            text=_text(result, Raw(value), masker)[:MAX_ERROR],
+            meta=masker.json(_meta(result)),
+            blocks=blocks,
+            has_unread_content=not raw and _has_unread_content(result),
+            raw=whole,
+        )
     error = masker.text(error) or "the tool failed and gave no reason"
     return Reply(_NULL, error if len(error) <= MAX_ERROR else error[:MAX_ERROR] + "…")

@@ -37,6 +37,11 @@ def unescape(string: Raw) -> bytes:
     return b",".join(_STRING.decode(b'"%b"' % part).encode() for part in parts)
 
 
+def beginning(string: Raw) -> str:
+    """The first slice of a well-formed JSON string, as text."""
+    return _STRING.decode(b'"%b"' % next(_slices(memoryview(string)[1:-1], _COMMA)))
+
+
 def is_long_list(text: bytes) -> bool:
     """Whether this UTF-8 is a well-formed JSON array of many objects. False means unknown.
 

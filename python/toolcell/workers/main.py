@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from toolcell.contract import MAX_ARGUMENTS, EngineName, Notice
+from toolcell.contract import EngineName, Notice
 from toolcell.engines.base import (
     BAD_MESSAGE,
     Delivery,
@@ -137,7 +137,8 @@ class RemoteHost:
         return self._room >= 0
 
     def start(self, invocation: Invocation) -> None:
-        name, arguments = invocation.name[:_MAX_TEXT], invocation.arguments[: MAX_ARGUMENTS + 1]
+        name = invocation.name[:_MAX_TEXT]
+        arguments = invocation.arguments[: self._start.limits.tool_arguments + 1]
         self._calls.add(invocation.id)
         self._events.append(protocol.StartCall(replace(invocation, name=name, arguments=arguments)))
         self._loop.call_soon(self.flush)

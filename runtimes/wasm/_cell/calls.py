@@ -16,7 +16,7 @@ NO_CALL = -1
 _LARGE = 200_000
 # The host refuses a larger message, and each call's arguments well before that.
 _BATCH = 1_000_000
-_MAX_ARGUMENTS = 1024 * 1024
+_MAX_ARGUMENTS = 8 * 1024 * 1024
 
 _WARM_UP_ANSWER = '[1,null,{"e":"f"}]'
 
@@ -27,6 +27,7 @@ class ToolError(Exception):
     """A tool call failed."""
 
     __module__ = "builtins"
+    retry_after: float | None = None
 
     @functools.cached_property
     def message(self) -> str:
@@ -40,6 +41,12 @@ class ToolDenied(ToolError):
 
 
 _ERRORS = {"ToolError": ToolError, "ToolDenied": ToolDenied}
+
+
+def _failure(kind: str, message: str, retry_after: float | None) -> ToolError:
+    error = _ERRORS[kind](message)
+    error.retry_after = retry_after
+    return error
 
 
 def script_line() -> int | None:
@@ -77,8 +84,12 @@ class _Wire:
     def start(self, via: str, name: str, args: Any, kwargs: Any, paged: bool) -> int:
         # One character over is enough for the host to refuse the call and list it.
         arguments = to_json([args, kwargs])[: _MAX_ARGUMENTS + 1]
-        if not arguments.isascii() and arguments.encode("utf-8", "replace").decode() != arguments:
-            raise ToolError(f"the arguments of {name} hold a lone surrogate, which is not text")
+        if not arguments.isascii():
+            try:
+                arguments = arguments.encode()[: _MAX_ARGUMENTS + 4].decode(errors="ignore")
+            except UnicodeEncodeError:
+                problem = f"the arguments of {name} hold a lone surrogate, which is not text"
+                raise ToolError(problem) from None
         self.count += 1
         name = name[:300].encode("utf-8", "replace").decode()
         call = {"id": self.count, "via": via, "name": name, "arguments": arguments}
@@ -114,7 +125,7 @@ def finish(id: int) -> Any:
     """Block until a call is answered."""
     _, error, value = wire.exchange({"only": id})
     if error:
-        raise _ERRORS[error](value)
+        raise _failure(error, *value)
     return value
 
 
@@ -136,7 +147,7 @@ def poll(seconds: float | None) -> None:
         id, error, value = answer
         future = wire.waiting.pop(id)
         if error:
-            failure = _ERRORS[error](value)
+            failure = _failure(error, *value)
             failure._line = future.line
             future.set_exception(failure)
         else:

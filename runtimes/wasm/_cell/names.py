@@ -77,12 +77,23 @@ def call_tool(*args: Any, **kwargs: Any) -> Any:
     return calls.call(*_exact(*_name_first(args, kwargs), **kwargs))
 
 
+def _raw(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    return "raw", *_exact(*_name_first(args, kwargs), **kwargs)[1:]
+
+
+def call_raw(*args: Any, **kwargs: Any) -> Any:
+    """Call a tool by its exact name, and give its whole reply."""
+    return calls.call(*_raw(*args, **kwargs))
+
+
 def later(function: Any) -> Any:
     """`_tc_later`: a tool that starts without blocking, or any other function unchanged."""
     if isinstance(function, Tool):
         return lambda *args, **kwargs: calls.start(*function._tc_target, args, kwargs)
     if function is call_tool:
         return lambda *args, **kwargs: calls.start(*_exact(*_name_first(args, kwargs), **kwargs))
+    if function is call_raw:
+        return lambda *args, **kwargs: calls.start(*_raw(*args, **kwargs))
     return function
 
 
@@ -123,7 +134,7 @@ def install() -> None:
     helpers: dict[str, Any] = {
         name: Tool("helper", name) for name in ("search_tools", "describe_tool", "get_run")
     }
-    helpers |= {"call_tool": call_tool, "paginate": paginate}
+    helpers |= {"call_tool": call_tool, "call_raw": call_raw, "paginate": paginate}
     helpers |= {"ToolError": ToolError, "ToolDenied": ToolDenied}
     vars(toolcell).update(modules | helpers)
     vars(mcp).update(call_tool=call_tool, ToolError=ToolError, ToolDenied=ToolDenied)

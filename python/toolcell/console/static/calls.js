@@ -22,6 +22,12 @@ function details(call) {
   ];
 }
 
+const WARNINGS = {
+  looks_like_error: "Its reply reads as an error.",
+  unread_content: "Its reply held more than the script got.",
+  shape_changed: "Its reply was one item or none, in place of a list.",
+};
+
 function row(call, span) {
   const isFailed = ["error", "denied", "unknown"].includes(call.status);
   const summary = h(
@@ -32,6 +38,7 @@ function row(call, span) {
     bar(toneOf(call.status), Math.max(lengthOf(call) / span, 1e-6), startOf(call) / span),
     h("span.figure", lengthOf(call) > 0 && duration(lengthOf(call))),
     isFailed && call.reason && h("span.reason", call.reason),
+    call.warnings && h("span.reason", call.warnings.map((kind) => WARNINGS[kind] ?? kind).join(" ")),
   );
   // A run may hold a thousand calls, so arguments are drawn when they are asked for.
   const item = h("details.call", summary);

@@ -27,6 +27,8 @@ _METHODS_READ_ALL = frozenset(
 _PASS_ON = frozenset({"enumerate", "filter", "map"})
 _DECISIVE = {"any": True, "all": False, "next": None}
 _LAZY = frozenset({"map", "paginate"})
+BY_NAME = {"call_tool": "exact", "call_raw": "raw"}
+"""The helpers that take a tool's name, and the `via` of their calls."""
 _BATCH_HOOKS = {"_tc_peek": "peek_batch", "_tc_take": "take_batch"}
 _CLOCK = frozenset({"now", "today", "utcnow", "time", "uuid4"})
 
@@ -87,7 +89,7 @@ class _Writes:
             for name in source.given
             for node in source.reads.get(name, ())
         )
-        self.possible = bool(writes or escapes or passed or "call_tool" in source.script.words)
+        self.possible = bool(writes or escapes or passed or BY_NAME.keys() & source.script.words)
 
     def _is_write(self, path: str) -> bool:
         return path.rpartition(".")[2] in self.known
@@ -100,7 +102,7 @@ class _Writes:
 
     def is_direct(self, call: Node) -> bool:
         name = self._name(call)
-        if name == "call_tool" and (given := arguments(call)):
+        if name in BY_NAME and (given := arguments(call)):
             return plain_string(given[0], self.source.data) in self.exact
         return name in self.known
 
@@ -108,7 +110,7 @@ class _Writes:
         source, name = self.source, self._name(call)
         if name is None:
             return not source.is_hook(source.callee(call), "_tc_later")
-        if name == "call_tool":
+        if name in BY_NAME:
             return not (given := arguments(call)) or plain_string(given[0], source.data) is None
         if name in source.skills:
             return bool(self.exact)

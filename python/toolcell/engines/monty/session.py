@@ -268,8 +268,10 @@ class Session:
         return {"return_value": value}
 
 
-def _payload(delivery: Delivery) -> bytes | tuple[str, str]:
-    return (delivery.error, delivery.message) if delivery.error else delivery.value
+def _payload(delivery: Delivery) -> bytes | tuple[str, str, float | None]:
+    if delivery.error:
+        return delivery.error, delivery.message, delivery.retry_after
+    return delivery.value
 
 
 def _line(line: int | None) -> int | None:

@@ -4,13 +4,13 @@ from tree_sitter import Node
 
 from toolcell.engines.base import Job
 from toolcell.engines.monty.gaps import BUNDLED
-from toolcell.engines.monty.laziness import is_read_whole, is_stepped
+from toolcell.engines.monty.laziness import BY_NAME, is_read_whole, is_stepped
 from toolcell.engines.monty.library import OURS, is_ours
 from toolcell.engines.monty.source import MontySource, field
 from toolcell.script.syntax import line_of
 
 _ANSWERED = ("search_tools", "describe_tool", "get_run")
-_HELPERS = frozenset({*_ANSWERED, "call_tool", "paginate"})
+_HELPERS = frozenset({*_ANSWERED, *BY_NAME, "paginate"})
 NAMES = _HELPERS | OURS | {"ToolError", "ToolDenied", "inputs"}
 _STOPS_EARLY = frozenset({"all", "any", "islice", "next", "takewhile", "zip"})
 _BLOCK, _LATER, _LAZY = range(3)
@@ -57,8 +57,8 @@ def bind_names(source: MontySource, job: Job) -> bool:
 def _helper(source: MontySource, name: str) -> str:
     if name in _ANSWERED:
         return f"{source.shim('tools', 'Tool')}('helper', {name!r})"
-    if name == "call_tool":
-        return f"{source.shim('tools', 'CallTool')}('exact', {name!r})"
+    if name in BY_NAME:
+        return f"{source.shim('tools', 'CallTool')}({BY_NAME[name]!r}, {name!r})"
     if name == "paginate":
         return f"{source.shim('pages', 'Paginate')}('helper', {name!r})"
     if name in ("inputs", "skills"):

@@ -215,7 +215,8 @@ class Guest:
             self._peeked = delivery
             return bytes(_split_page(delivery.value)[1]) if delivery.read_ahead else b"null"
         if delivery.error:
-            return msgspec.json.encode((delivery.id, delivery.error, delivery.message))
+            about = delivery.message, delivery.retry_after
+            return msgspec.json.encode((delivery.id, delivery.error, about))
         return b"[%d,null,%b]" % (delivery.id, delivery.value)
 
     def stop(self) -> None:
