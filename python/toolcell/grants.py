@@ -92,6 +92,23 @@ def issue(
     return token
 
 
+class _KeyClient(jwt.PyJWKClient):
+    """PyJWT's own fetch would send a loopback address to a proxy, which could answer with keys."""
+
+    def fetch_data(self) -> Any:
+        # Slow to import, and most services have no JWKS address.
+        import httpx2
+
+        from toolcell.proxies import proxy_for
+
+        transport = httpx2.HTTPTransport(proxy=proxy_for(self.uri))
+        try:
+            with httpx2.Client(transport=transport, timeout=self.timeout) as client:
+                return client.get(self.uri).raise_for_status().json()
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise jwt.PyJWKClientConnectionError(f"{type(error).__name__}: {error}") from None
+
+
 class _KeySet:
     """An issuer's public keys. They are fetched at most once per `cooldown`, for any tokens."""
 
@@ -104,7 +121,7 @@ class _KeySet:
         local = address.scheme == "http" and address.hostname in ("127.0.0.1", "::1", "localhost")
         if address.scheme != "https" and not local:
             raise ValueError("the JWKS address must be https, unless it is on loopback")
-        self._client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=5)
+        self._client = _KeyClient(url, cache_jwk_set=False, timeout=5)
         self._cooldown = cooldown
         self._keys: dict[str | None, jwt.PyJWK] = {}
         self._fetched = self._tried = -math.inf

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 
+# The statuses with which a server asks its client to come back later.
+BUSY = (429, 503)
+
 
 def _date(text: str) -> datetime | None:
     try:

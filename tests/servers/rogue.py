@@ -130,15 +130,15 @@ def application(kind, tools=()):
 
 
 @contextlib.asynccontextmanager
-async def listening(app, port=0):
+async def listening(app, port=0, tls=None):
     """Serve an aiohttp application on a free loopback port, and give its origin."""
     from aiohttp import web
 
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, "127.0.0.1", port).start()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        await web.TCPSite(runner, "127.0.0.1", port, ssl_context=tls).start()
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         await runner.cleanup()
 

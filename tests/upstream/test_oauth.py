@@ -13,6 +13,12 @@ from tests.upstream.connected import SECRET, connected
 from toolcell.upstream import NotSent, Unanswered
 
 
+def lacking_scope():
+    challenge = 'Basic scope="x", Bearer error="insufficient_scope", scope="orders.refund"'
+    body = {"id": None, "error": {"code": -32000, "message": "Forbidden"}}
+    return web.json_response(body, status=403, headers={"WWW-Authenticate": challenge})
+
+
 class Issuer:
     """Issues tokens, and lets only valid ones through to the MCP server."""
 
@@ -22,6 +28,7 @@ class Issuer:
         self.valid = set()
         self.forms = []
         self.accepted = []
+        self.outage = None
 
     async def metadata(self, request):
         origin = str(request.url.origin())
@@ -38,6 +45,8 @@ class Issuer:
 
     async def token(self, request):
         self.forms.append(dict(await request.post()))
+        if self.outage:
+            return web.Response(**self.outage)
         pair = base64.b64decode(request.headers["Authorization"].split()[1]).decode()
         if f"cell:{self.secret}" not in (pair, unquote_plus(pair)):
             refusal = {"error": "invalid_client", "error_description": f"not {SECRET}"}
@@ -53,6 +62,8 @@ class Issuer:
         if request.method == "POST" and (
             name := (await request.json()).get("params", {}).get("name")
         ):
+            if name == "refund":
+                return lacking_scope()
             self.accepted.append(name)
         return await handler(request)
 
@@ -107,3 +118,34 @@ async def test_a_refused_secret_means_nothing_was_sent(caplog):
     assert SECRET not in str(caught.value) + caplog.text
     assert issuer.issued[0] not in caplog.text
     assert issuer.accepted == []
+
+
+@pytest.mark.parametrize("kind", ["json", "sse"])
+async def test_a_missing_scope_is_named(kind):
+    async with authorised(issuer := Issuer(), kind) as client:
+        for _ in range(2):
+            with pytest.raises(NotSent, match=r"need the scope orders\.refund"):
+                await client.reply("refund", write=True)
+        assert await client.value("ok") == "ok"
+    assert {form["scope"] for form in issuer.forms} == {"orders.read orders.write"}
+
+
+@pytest.mark.parametrize("kind", ["json", "sse"])
+async def test_a_missing_scope_is_named_without_oauth(kind):
+    async def answer(request, tool):
+        return lacking_scope() if tool else None
+
+    async with rogue.intercepting(answer, kind) as origin:
+        table = rogue.table(url=f"{origin}/mcp", transport="sse" if kind == "sse" else "http")
+        async with connected(table) as client:
+            with pytest.raises(NotSent, match=r"HTTP 403; .* need the scope orders\.refund$"):
+                await client.reply("refund", write=True)
+
+
+async def test_a_busy_token_server_says_how_long_to_wait():
+    async with authorised(issuer := Issuer()) as client:
+        issuer.outage = {"status": 429, "headers": {"Retry-After": "500"}}
+        issuer.valid.clear()
+        with pytest.raises(NotSent, match="could not be authorised") as caught:
+            await client.reply("ok", write=True)
+    assert 400 < caught.value.retry_after <= 500

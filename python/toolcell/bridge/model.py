@@ -19,6 +19,7 @@ from toolcell import tracing
 from toolcell.bridge.options import BridgeOptions
 from toolcell.bridge.steps import Accounting, ChatError, ModelText
 from toolcell.limits import show_size
+from toolcell.proxies import proxy_for, proxy_refusal
 from toolcell.retry_after import read_retry_after
 from toolcell.sse import read_events
 
@@ -150,6 +151,11 @@ class _Models(Struct):
     data: list[dict[str, Any]]
 
 
+def _unreachable(why: str, *, retry: bool) -> ChatError:
+    problem = f"The model server cannot be reached ({why})"
+    return ChatError(502, problem, code="model_unreachable", retry=retry)
+
+
 class ModelServer:
     """An OpenAI-compatible server. Methods raise only ChatError, which never holds the key."""
 
@@ -232,10 +238,15 @@ class ModelServer:
         self, method: str, path: str, data: bytes | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         if self._session is None:
+            try:
+                proxy = proxy_for(str(self._base))
+            except ValueError as error:
+                raise _unreachable(str(error), retry=False) from None
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
                 cookie_jar=aiohttp.DummyCookieJar(),
+                proxy=proxy,
             )
         headers = {"Content-Type": "application/json", **tracing.trace_headers()}
         if self._options.model_key:
@@ -249,9 +260,10 @@ class ModelServer:
                     raise await self._failure(response)
                 yield response
         # The library's own messages can quote the URL and the request's headers.
+        except aiohttp.ClientHttpProxyError as error:
+            raise _unreachable(proxy_refusal(error.status), retry=error.status >= 500) from None
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            problem = f"The model server cannot be reached ({type(error).__name__})"
-            raise ChatError(502, problem, code="model_unreachable") from None
+            raise _unreachable(type(error).__name__, retry=True) from None
         except (aiohttp.ClientError, HttpProcessingError, ConnectionError) as error:
             problem = f"The model server's reply broke off ({type(error).__name__})"
             raise ChatError(502, problem) from None
@@ -283,6 +295,8 @@ class ModelServer:
 
     async def _failure(self, response: aiohttp.ClientResponse) -> ChatError:
         status = response.status
+        if status == 407:
+            return _unreachable(proxy_refusal(status), retry=False)
         if status in (401, 403):
             # The caller's token is not at fault, and such a body may quote a part of the key.
             problem = f"The model server refused the bridge's key ({status}); check the model key"

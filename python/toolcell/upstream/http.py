@@ -1,18 +1,18 @@
 """Reach a server over HTTP: connections, credentials, redirects and statuses."""
 
 import contextlib
-import ipaddress
 import os
-import urllib.request
 
 import aiohttp
+from aiohttp.tracing import Trace
 from multidict import CIMultiDict
 from yarl import URL
 
 from toolcell.limits import KIB, MIB
 from toolcell.masking import Masker
 from toolcell.policy import Server
-from toolcell.retry_after import read_retry_after
+from toolcell.proxies import proxy_for, proxy_refusal
+from toolcell.retry_after import BUSY, read_retry_after
 from toolcell.upstream.connection import Headers
 from toolcell.upstream.errors import (
     ConnectionLost,
@@ -27,30 +27,18 @@ from toolcell.upstream.messages import (
     ANY_RESPONSE,
     decode,
 )
-from toolcell.upstream.oauth import OAuthTokens
+from toolcell.upstream.oauth import OAuthTokens, missing_scope
 
 CONNECT_TIMEOUT = 10
 SESSION_HEADER = "mcp-session-id"
-# Statuses that may come with Retry-After.
-BUSY = (429, 503)
 
 # Statuses that say the request was not acted on. After any other, the tool may have run.
 _REFUSALS = frozenset(
-    {307, 308, 400, 401, 402, 403, 404, 405, 406, 407, 410, 411, 413, 414, 415, 421, 431}
+    {307, 308, 400, 401, 402, 403, 404, 405, 406, 410, 411, 413, 414, 415, 421, 431}
 )
 _TRANSPORT_HEADERS = frozenset(
     {"accept", "connection", "content-length", "content-type", "host", "transfer-encoding"}
 )
-
-
-def _proxy_for(url: URL) -> str | None:
-    host = url.host or ""
-    with contextlib.suppress(ValueError):
-        if host == "localhost" or ipaddress.ip_address(host).is_loopback:
-            return None
-    return (
-        None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(url.scheme)
-    )
 
 
 def check_headers(headers: Headers) -> None:
@@ -74,10 +62,12 @@ def status_error(response: aiohttp.ClientResponse, body: bytes = b"") -> Upstrea
         if response.status == 429:
             return RateLimited(f"refused the request with {status}", retry_after=wait)
         return ConnectionLost(f"answered {status}", retry_after=wait)
+    if response.status == 407:
+        return Unreachable(f"cannot be reached: {proxy_refusal(407)}")
     if 300 <= response.status < 400:
         status += ", a redirect; put the final URL in the policy"
     elif response.status in (401, 403):
-        status += "; check the credentials in the policy"
+        status += missing_scope(response) or "; check the credentials in the policy"
     if response.status in _REFUSALS:
         kind = Unrecognized if response.status in (400, 404) else NotSent
         return kind(f"refused the request with {status}")
@@ -103,6 +93,31 @@ async def short_body(response: aiohttp.ClientResponse) -> bytes:
     return body
 
 
+class _Connector(aiohttp.TCPConnector):
+    """Raises Unreachable for every failure to connect, by way of a proxy too: nothing was sent."""
+
+    async def connect(
+        self, req: aiohttp.ClientRequest, traces: list[Trace], timeout: aiohttp.ClientTimeout
+    ) -> aiohttp.connector.Connection:
+        try:
+            return await super().connect(req, traces, timeout)
+        except aiohttp.ClientSSLError as error:
+            raise Unreachable(f"cannot be reached over TLS: {error.__cause__}") from None
+        except aiohttp.ClientHttpProxyError as error:
+            wait = read_retry_after(error.headers or {}) if error.status in BUSY else None
+            why = f"cannot be reached: {proxy_refusal(error.status)}"
+            raise Unreachable(why, retry_after=wait) from None
+        except TimeoutError:
+            raise Unreachable(f"cannot be reached within {CONNECT_TIMEOUT}s") from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            reason = "no connection"
+            if isinstance(error, OSError):
+                number = error.errno or 0
+                reason = os.strerror(number) if number > 0 else error.strerror or reason
+            way = " through the proxy" if req.proxy else ""
+            raise Unreachable(f"cannot be reached{way}: {reason}") from None
+
+
 class Endpoint:
     """The TCP pools and credentials that all of one server's MCP connections share."""
 
@@ -112,11 +127,11 @@ class Endpoint:
         self._headers = CIMultiDict({"User-Agent": "toolcell"})
         self._headers.update(server.headers)
         self._tokens = OAuthTokens(server.url, server.oauth, masker) if server.oauth else None
-        self._proxy = _proxy_for(self.url)
-        self._pooled = self._client(aiohttp.TCPConnector(limit=0))
+        self._proxy = proxy_for(server.url)
+        self._pooled = self._client(_Connector(limit=0))
         # A server may close a kept connection just as it is reused. A read is then sent again,
         # but a write's outcome would be unknown, so each write gets a new TCP connection.
-        self._fresh = self._client(aiohttp.TCPConnector(limit=0, force_close=True))
+        self._fresh = self._client(_Connector(limit=0, force_close=True))
 
     @staticmethod
     def _client(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
@@ -159,14 +174,6 @@ class Endpoint:
                 return await client.request(
                     method, url, headers=merged, data=body, allow_redirects=False, proxy=self._proxy
                 )
-            except aiohttp.ClientSSLError as error:
-                raise Unreachable(f"cannot be reached over TLS: {error.__cause__}") from None
-            except aiohttp.ClientConnectorError as error:
-                number = error.errno or 0
-                reason = os.strerror(number) if number > 0 else error.strerror or "no connection"
-                raise Unreachable(f"cannot be reached: {reason}") from None
-            except aiohttp.ConnectionTimeoutError:
-                raise Unreachable(f"cannot be reached within {CONNECT_TIMEOUT}s") from None
             except ValueError:
                 raise NotSent("was not called: its URL or a header is not valid HTTP") from None
             except (aiohttp.ClientError, OSError):

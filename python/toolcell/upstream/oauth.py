@@ -1,15 +1,64 @@
 """Access tokens by the client credentials grant. The SDK fetches, caches and renews them."""
 
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
 import aiohttp
 import httpx2
-from mcp.client.oauth import ClientCredentialsAuth, OAuthError
+from mcp.client.oauth import Challenge, ClientCredentialsAuth, OAuthError
 
 from toolcell.masking import Masker
 from toolcell.policy import OAuth
+from toolcell.proxies import proxy_for, proxy_refusal
+from toolcell.retry_after import BUSY
 from toolcell.upstream.errors import NotSent
+
+
+def _copy(
+    response: aiohttp.ClientResponse, request: httpx2.Request | None = None
+) -> httpx2.Response:
+    return httpx2.Response(response.status, headers=list(response.raw_headers), request=request)
+
+
+def missing_scope(response: aiohttp.ClientResponse) -> str:
+    """The end of an error message, if the server refused a request for lack of a scope."""
+    challenge = Challenge.from_response(_copy(response), "")
+    if not (challenge and challenge.insufficient_scope):
+        return ""
+    scope = f"the scope {' '.join(challenge.scopes)}" if challenge.scopes else "more scopes"
+    return f"; the credentials in the policy need {scope}"
+
+
+class _Transport(httpx2.AsyncBaseTransport):
+    """Chooses a proxy for each request, as the token endpoint may not be on the issuer's host.
+
+    The SDK drops the cause of a failure, so `report` is told what the proxy did wrong, or "".
+    """
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+        self._opened = AsyncExitStack()
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        self._report("")
+        try:
+            transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(str(request.url)))
+        except ValueError as error:
+            self._report(str(error))
+            raise httpx2.ProxyError(str(error)) from None
+        await self._opened.enter_async_context(transport)
+        try:
+            response = await transport.handle_async_request(request)
+        except httpx2.ProxyError as error:
+            if (status := str(error)[:3]).isdecimal():
+                self._report(proxy_refusal(int(status)))
+            raise
+        if response.status_code == 407:
+            self._report(proxy_refusal(407))
+        return response
+
+    async def aclose(self) -> None:
+        await self._opened.aclose()
 
 
 class OAuthTokens:
@@ -18,6 +67,7 @@ class OAuthTokens:
     def __init__(self, url: str, oauth: OAuth, masker: Masker) -> None:
         self._url = url
         self._masker = masker
+        self._proxy_problem = ""
         self._auth = ClientCredentialsAuth(
             url,
             issuer=oauth.issuer,
@@ -26,12 +76,17 @@ class OAuthTokens:
             scopes=oauth.scopes,
             resource=oauth.resource,
             allow_insecure_http=oauth.allow_insecure_http,
+            http_client_factory=lambda: httpx2.AsyncClient(transport=_Transport(self._report)),
         )
+
+    def _report(self, proxy_problem: str) -> None:
+        self._proxy_problem = proxy_problem
 
     async def send(
         self, attempt: Callable[[str], Awaitable[aiohttp.ClientResponse]]
     ) -> aiohttp.ClientResponse:
         """Call `attempt` with an Authorization value; with a new one if the server refuses it."""
+        scope = ""
         # The SDK's flow takes httpx2 objects, so it gets copies of the request and the refusal.
         async with aclosing(self._auth.async_auth_flow(httpx2.Request("POST", self._url))) as flow:
             try:
@@ -43,12 +98,12 @@ class OAuthTokens:
                     if response.status not in (401, 403):
                         return response
                     response.close()
-                    request = await flow.asend(
-                        httpx2.Response(
-                            response.status, headers=list(response.raw_headers), request=request
-                        )
-                    )
+                    scope = missing_scope(response)
+                    request = await flow.asend(_copy(response, request))
             except OAuthError as error:
-                raise NotSent(f"could not be authorised: {error}") from None
+                why = f"could not be authorised: {self._proxy_problem or error}{scope}"
+                # After other failures, the SDK's `retry_after` is its own backoff.
+                busy = error.response is not None and error.response.status_code in BUSY
+                raise NotSent(why, retry_after=error.retry_after if busy else None) from None
             except StopAsyncIteration:
-                raise NotSent("refused the access token") from None
+                raise NotSent(f"refused the access token{scope}") from None

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 from mcp.shared.inbound import MCP_NAME_HEADER, encode_header_value, mcp_param_headers
 
+from toolcell.retry_after import BUSY
 from toolcell.upstream.connection import Connection, Headers, Mirrored, RpcRequest
 from toolcell.upstream.errors import (
     ConnectionLost,
@@ -19,7 +20,6 @@ from toolcell.upstream.errors import (
     UpstreamError,
 )
 from toolcell.upstream.http import (
-    BUSY,
     SESSION_HEADER,
     Endpoint,
     check_headers,
@@ -128,7 +128,7 @@ class StreamableConnection(Connection):
         """The JSON-RPC error that came with an error status, if it is the request's answer."""
         body = await short_body(response)
         error = status_error(response, body)
-        if response.status in BUSY:
+        if response.status in (*BUSY, 407):
             raise error
         with contextlib.suppress(Unanswered):
             if response.status != 404 or not self._session:
