@@ -1,4 +1,4 @@
-"""The one request type and the one result type that every face shares."""
+"""The one request type and the one result type that every interface shares."""
 
 from datetime import datetime
 from typing import Annotated, Any, Literal

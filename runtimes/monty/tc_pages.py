@@ -76,6 +76,7 @@ class Lists:
 lists = Lists()
 lists.made = {}
 peeked = {}
+taken = {}
 
 
 def take(source, *default):
@@ -97,7 +98,14 @@ def take_batch(rows, size):
     """`_tc_take`: `islice` in a `while` loop. Removes its items and those of an earlier peek."""
     if id(rows) not in lists.made:
         return islice(rows, size)
+    whole = whole_length(rows)
     rows[: peeked.pop(id(rows), 0)] = []
     batch = islice(rows, size)
     rows[:size] = []
+    taken[id(rows)] = whole - len(rows)
     return batch
+
+
+def whole_length(rows):
+    """`_tc_len`: `len`, with the items that `_tc_take` has removed."""
+    return len(rows) + taken.get(id(rows), 0)

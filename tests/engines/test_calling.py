@@ -187,6 +187,16 @@ async def test_a_script_can_look_tools_up(run):
             "    ids.append(batch[0]['id'])\n    batch = [*itertools.islice(p, 12)]\nids",
             [0, 12, 24],
         ),
+        (
+            "from itertools import islice\ndone = 0\n"
+            "while done < len(p):\n    done += len(list(islice(p, 5)))\ndone",
+            25,
+        ),
+        (
+            "from itertools import islice\nsizes = [len(p), len(list(islice(p, 3))), len(p)]\n"
+            "while batch := list(islice(p, 12)):\n    sizes.append(len(batch))\n[*sizes, len(p)]",
+            [25, 3, 25, 12, 12, 1, 25],
+        ),
         ("len([1 for a in p for b in p])", 625),
         ("[len(await p), len([r async for r in p])]", [25, 25]),
     ],
@@ -407,3 +417,8 @@ async def test_help_describes_a_tool(run, subject):
 
 async def test_help_on_a_server_gives_the_reference(run):
     assert "mcp.shop.add(" in (await run("help(mcp.shop)")).stdout
+
+
+async def test_deleting_gathered_calls_does_not_make_them_block(make_cell, shop):
+    code = "calls = [refund(o, 1) for o in 'abc']\nawait asyncio.gather(*calls)\ndel calls"
+    assert len((await (await make_cell(shop.toml())).execute(code)).pending) == 3

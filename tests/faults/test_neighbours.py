@@ -28,7 +28,7 @@ async def server(shop_server, tmp_path_factory):
     folder, toml = tmp_path_factory.mktemp("neighbours"), shop_server.toml(extra=RULES)
     async with Server(folder, toml, read_timeout="2s", relist="1s") as server:
         yield server
-        assert server.logged("error") == []
+        assert [line for line in server.logged("error") if "worker_lost" not in line] == []
 
 
 @pytest.fixture(autouse=True)
@@ -102,12 +102,12 @@ async def test_monty_workers_killed_idle_busy_and_mid_write(server, shop, sessio
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.kill()
 
-    assert (await server.run("1 + 1", **fields))["result"] == 2
     for result in (await busy, await writing):
-        assert kind_of(result) == "internal"
-        assert "worker process died" in result["error"]["message"]
+        assert kind_of(result) == "interrupted"
+        assert "died" in result["error"]["message"]
         assert "writes that it already made" in result["error"]["hint"]
         assert statuses(await server.record(result)) == ["ok"]
+    assert (await server.run("1 + 1", **fields))["result"] == 2
     assert await audit(server, shop, session) == 2
 
 

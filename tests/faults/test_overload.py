@@ -7,6 +7,7 @@ import pytest
 
 from tests.faults.overload import HOG_BYTES, race_to_the_ceiling, runaways
 from tests.faults.server import Server
+from tests.processes import script_workers
 from tests.waiting import until
 from toolcell.limits import MIB
 
@@ -59,7 +60,7 @@ async def test_tool_results_count_and_are_given_back(server):
 
 
 async def test_endless_loops_give_way(server, engine):
-    usual = os.getpriority(os.PRIO_PROCESS, server.process.pid)
+    usual = script_workers(of=server.process.pid)[0].nice()
 
     def demoted(process):
         return sum(os.getpriority(os.PRIO_PROCESS, one.id) > usual for one in process.threads())

@@ -41,7 +41,7 @@ def across_a_reload(cell, make_cell, shop):
     async def run(code):
         other = await make_cell(shop.toml())
         await shop_stats(other, reset=True)
-        held = cell.submit(HELD + code)
+        held = cell.submit(Request(code=HELD + code, session="chat"))
 
         async def is_held():
             return (await shop_stats(other))["running"]
@@ -63,8 +63,9 @@ async def test_a_new_run_gets_the_new_policy(cell, save):
     assert "shop" in told
 
 
-async def test_a_policy_that_fails_to_load_stays_and_the_others_change(cell, save):
-    save("colour = ")
+@pytest.mark.parametrize("top", ["colour = ", r'skills = "a\u0000b"'])
+async def test_a_policy_that_fails_to_load_stays_and_the_others_change(cell, save, top):
+    save(top=top)
     save(name="second")
     (error,) = await cell.reload()
     assert "shop.toml" in error
@@ -108,6 +109,24 @@ async def test_a_write_that_now_needs_approval_waits_for_it(across_a_reload, cel
     assert (paused.status, shop.writes()) == ("paused", [])
     done = await cell.resume(paused.id, [Decision(paused.pending[0].call_id, True)])
     assert (done.status, len(shop.writes())) == ("ok", 1)
+
+
+async def test_writes_that_wait_for_their_turn_are_decided_again(cell, save, shop):
+    save('[servers.shop.tools."*"]\napproval = false', top="max_parallel = 1")
+    await cell.reload()
+    run = cell.submit("await asyncio.gather(slow_write(2), refund('a', 1), refund('b', 1))")
+    await until(shop.writes)
+    save("[servers.shop.tools.slow_write]\napproval = false")
+    await cell.reload()
+    assert [call.tool for call in (await run.result()).pending] == ["refund", "refund"]
+    assert len(shop.writes()) == 1
+
+
+async def test_a_new_flow_sees_what_an_older_run_reads(across_a_reload, cell, save, shop):
+    save(WAIVED + '[[flows]]\nfrom = "shop.add"\nto = "shop.refund"\naction = "deny"')
+    await across_a_reload("mcp.shop.add(1, 2)")
+    later = await cell.execute(Request(code="mcp.shop.refund('o1', 5)", session="chat"))
+    assert (later.error.kind, shop.writes()) == ("denied", [])
 
 
 async def test_a_looser_policy_gives_a_run_in_progress_nothing(across_a_reload, cell, save, shop):

@@ -27,6 +27,14 @@ async def test_a_run_has_its_id_before_it_starts(cell, engine):
     assert await run.result() == result
 
 
+async def test_a_run_has_the_inputs_that_it_was_submitted_with(cell):
+    inputs, runs = {"order": {}}, []
+    for id in "xyz":
+        inputs["order"]["id"] = id
+        runs.append(cell.submit(Request(code="inputs['order']['id']", inputs=inputs)))
+    assert [(await run.result()).result for run in runs] == ["x", "y", "z"]
+
+
 async def test_a_run_goes_on_when_its_waiter_is_cancelled(cell):
     run = cell.submit("mcp.shop.slow(0.2, 'late')['value']")
     with pytest.raises(TimeoutError):
@@ -109,6 +117,10 @@ async def test_a_field_of_the_wrong_type_is_refused(cell, field, value):
     [
         lambda cell: cell.execute({"code": "1"}),
         lambda cell: cell.execute("1", grant=Grant(mode="everything")),
+        lambda cell: cell.execute("1", grant=Grant(claims={"a": object()})),
+        lambda cell: cell.execute("1", grant=Grant(claims="x")),
+        lambda cell: cell.execute("1", grant=Grant(policy=[1])),
+        lambda cell: cell.execute("1", grant=None),
         lambda cell: cell.execute("1", idempotency_key=1),
         lambda cell: cell.execute("1", client_tools=["weather"]),
         lambda cell: cell.get(1),

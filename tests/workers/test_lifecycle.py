@@ -51,6 +51,14 @@ async def test_a_killed_worker_interrupts_its_runs_and_their_writes_are_counted(
     await until(lambda: all(map(has_ended, family)))
 
 
+async def test_a_run_that_waits_for_a_tool_ends_with_its_worker(served):
+    cell, worker = served
+    run = cell.submit("mcp.shop.hang()")
+    await until(lambda: run.calls)
+    worker.kill()
+    assert (await run.result()).error.kind == "interrupted"
+
+
 async def test_a_hung_worker_is_replaced(served, monkeypatch):
     cell, worker = served
     monkeypatch.setattr(pool, "HANG_SECONDS", 1)

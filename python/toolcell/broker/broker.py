@@ -61,6 +61,10 @@ class WriteDeferred(Exception):
     """A new write must wait until replay has reached every write that was sent before."""
 
 
+class _Reloaded(Exception):
+    """The policy changed while a write waited for its turn, so it is decided again."""
+
+
 def unanswered(call: Call, why: str) -> Error:
     """This ends the run, since no script can go on correctly without knowing the outcome."""
     message = f"{call.server}.{call.tool} was sent, and no answer came: {why}"
@@ -264,6 +268,13 @@ class Broker:
         self, active: ActiveCall, call: Call, tool: Tool, bound: Bound
     ) -> Reply | None:
         """None if the call is planned or must wait."""
+        while True:
+            with contextlib.suppress(_Reloaded):
+                return await self._decide_and_send_once(active, call, tool, bound)
+
+    async def _decide_and_send_once(
+        self, active: ActiveCall, call: Call, tool: Tool, bound: Bound
+    ) -> Reply | None:
         entry, journal, is_write = active.entry, self._journal, call.access == "write"
         verdict = await self._decide(active, tool, bound)
         self._budget.reserve(entry, call, tool)
@@ -282,8 +293,9 @@ class Broker:
                 hint = "Call the tool without paginate, or apply the dry run."
                 raise RunEnded(Error("unsupported", NEEDS_RESULT, entry.line, hint=hint))
             return None
-        approval = self.approvals.get(call.call_id)
-        if active.needs_approval and not await writes.is_approved(self._run, entry, call, approval):
+        if active.needs_approval and not await writes.is_approved(
+            self._run, entry, call, self.approvals
+        ):
             call.reason = verdict.reason or call.reason
             writes.suspend(
                 self._run, entry, call, bound, "approval", confirm=verdict.user_may_confirm
@@ -291,7 +303,8 @@ class Broker:
             return None
 
         entry.pending = None
-        await self._mark_sources(self._policy.flow_sources(tool.server, tool.name))
+        for runtime in filter(None, {self._run.runtime, active.decided_under}):
+            await self._mark_sources(runtime.policy.flow_sources(tool.server, tool.name))
         if tool.server == CLIENT:
             await self._log_intent(active, call)
             writes.suspend(self._run, entry, call, bound, "client")
@@ -322,7 +335,7 @@ class Broker:
             if new_rule and new_rule.access == "write":
                 raise denied_by_reload(f"{tool.server}.{tool.name} is now a write")
             return verdict
-        new, quotas = decide_again(
+        new, quotas = await decide_again(
             run, in_force, active.entry, tool, active.arguments, bound, sources
         )
         active.quotas = tuple({quota.name: quota for quota in (*rule.quotas, *quotas)}.values())
@@ -366,6 +379,9 @@ class Broker:
             if call.access == "write" or active.needs_approval or active.quotas:
                 # First, so that a server which is down costs no approval and no quota.
                 await self._run.runtime.upstreams.connect(tool.server, tenant=self._grant.tenant)
+                is_stale = active.decided_under is not self._run.runtime_in_force()
+                if is_stale and call.access == "write":
+                    raise _Reloaded
                 await self._log_intent(active, call)
             try:
                 if call.access == "write":
@@ -409,7 +425,7 @@ class Broker:
         run = self._run
         in_force = active.decided_under = run.runtime_in_force()
         sources = await self._sources(tool, in_force)
-        new, quotas = decide_again(
+        new, quotas = await decide_again(
             run, in_force, active.entry, tool, active.arguments, bound, sources
         )
         if new.action == "approve" and not active.needs_approval:

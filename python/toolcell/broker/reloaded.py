@@ -16,7 +16,7 @@ def denied_by_reload(why: str) -> Denied:
     return Denied(f"the policy was reloaded during the run, and {why}")
 
 
-def decide_again(
+async def decide_again(
     run: Run,
     runtime: PolicyRuntime | None,
     entry: JournalEntry,
@@ -25,13 +25,15 @@ def decide_again(
     bound: Bound,
     sources: Set[str],
 ) -> tuple[Verdict, tuple[Quota, ...]]:
-    """The verdict and the quotas of `runtime`, the policy in force. Raises Denied.
+    """The verdict and the quotas of `runtime`, the policy in force. Raises Denied or NotSent.
 
     `bound` is what the run's own policy made of `arguments`, and is what would be sent.
     """
     if runtime is None:
         raise denied_by_reload("it no longer exists")
     policy, name = runtime.policy, f"{tool.server}.{tool.name}"
+    if tool.server in policy.servers.keys() - runtime.upstreams.listings.keys():
+        await runtime.upstreams.connect(tool.server)  # Its settings changed, as a new token does.
     try:
         current = runtime.catalog(read_only=False).resolve("exact", name)
     except NoSuchTool as error:

@@ -13,9 +13,11 @@ from toolcell.store import LeaseLost, NotApproved, QuotaExceeded
 _MAX_CLIENT_WAIT = 3600.0
 
 
-async def is_approved(run: Run, entry: JournalEntry, call: Call, approval: Approval | None) -> bool:
+async def is_approved(
+    run: Run, entry: JournalEntry, call: Call, approvals: dict[str, Approval]
+) -> bool:
     """By an approver, or by the dry run that this run applies. Raises Denied."""
-    if approval:
+    if approval := approvals.get(call.call_id):
         if approval.digest != entry.digest:
             raise Denied("its server or arguments have changed since it was put to an approver")
         return approval.state != "waiting"
@@ -34,6 +36,7 @@ async def is_approved(run: Run, entry: JournalEntry, call: Call, approval: Appro
         reason=f"planned by {run.record.applies}",
     )
     await run.store.allow(await run.require_lease(), given)
+    approvals[call.call_id] = given
     return True
 
 

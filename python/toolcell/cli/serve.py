@@ -79,9 +79,9 @@ def _unblock_sighup() -> None:
 @setting("--stream-keepalive", type=DURATION, default="10s", help="Longest silence in a stream.")
 @setting("--max-chat-request", type=SIZE, default="64MiB", help="Largest chat request.")
 @setting("--max-model-reply", type=SIZE, default="64MiB", help="Largest reply from the model.")
-@setting("--max-runs", type=POSITIVE, default=1024, help="Runs in progress, over all workers.")
+@setting("--max-runs", type=POSITIVE, default=1024, help="Runs in progress, over all processes.")
 @setting("--max-runs-per-tenant", type=POSITIVE, help="Default: half of --max-runs.")
-@setting("--max-memory", type=SIZE, help="Over all workers. Default: 3/4 of what there is.")
+@setting("--max-memory", type=SIZE, help="Over all processes. Default: 3/4 of what there is.")
 @setting("--drain", type=DURATION, default="30s", help="Time for runs to end after SIGTERM.")
 @setting("--read-timeout", type=DURATION, default="10s", help="Time for a request to arrive.")
 @setting("--keepalive", type=DURATION, default="75s", help="How long an idle connection stays.")
@@ -118,7 +118,7 @@ def serve(**given: Any) -> None:
         local.run_cancellable(serving.run_stdio(path, policy, settings_of(given), given["session"]))
         return
     if given["workers"] > 1:
-        # Where workers pool their metrics. prometheus-client reads this when it is imported.
+        # Where the processes pool their metrics. prometheus-client reads this when it is imported.
         folder = tempfile.TemporaryDirectory(prefix="toolcell-metrics-")
         os.environ["PROMETHEUS_MULTIPROC_DIR"] = click.get_current_context().with_resource(folder)
     config = serving.ServeConfig(

@@ -31,7 +31,7 @@ from toolcell.workers.pool import Workers
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _FIRST_DELAY, _LONGEST_DELAY, _STABLE_AFTER = 0.25, 30.0, 10.0
-# After the drain, a worker needs time to close its servers and its store.
+# After the drain, a process needs time to close its servers and its store.
 _CLOSING = 20.0
 
 log = structlog.get_logger()
@@ -40,7 +40,7 @@ Work = Callable[[Callable[[str], None]], None]
 
 
 def share_of(settings: Settings, workers: int) -> Settings:
-    """One worker's share of the service's limits, so that the total stays within them."""
+    """One process's share of the service's limits, so that the total stays within them."""
     per_tenant = settings.max_runs_per_tenant
     for flag, most in (("--max-runs", settings.max_runs), ("--max-runs-per-tenant", per_tenant)):
         if most is not None and most < workers:
@@ -113,7 +113,7 @@ class _Child:
         self.reports.close()
         status = self.process.exitcode or 0
         ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        return self.problem or f"a worker {ending}"
+        return self.problem or f"a serving process {ending}"
 
 
 class _Supervisor:
@@ -139,7 +139,7 @@ class _Supervisor:
         for each in (self._reserved, self._signal_reader, self._signal_writer):
             each.close()
 
-    def _start_worker(self) -> None:
+    def _start_process(self) -> None:
         def work(on_ready: Callable[[str], None]) -> None:
             structlog.contextvars.bind_contextvars(worker=os.getpid())
             run_cancellable(run_http(self._config, on_ready, self._stop_reader))
@@ -165,7 +165,7 @@ class _Supervisor:
         return dead
 
     def _reload(self) -> None:
-        """Reload the policies for future workers. Running ones reload and log errors themselves."""
+        """Reload for the processes that start later. Those that run reload by themselves."""
         old = {name: (policy, ()) for name, policy in self._config.policies.items()}
         loaded, _ = load_again(self._config.path, old)
         self._config = replace(
@@ -186,9 +186,9 @@ class _Supervisor:
                 self._terminate()
 
     def start(self) -> None:
-        """Start the workers. One that fails now would fail again, so it ends the service."""
+        """Start the processes. One that fails now would fail again, so it ends the service."""
         while len(self._children) < self._count and not self._stop_signals:
-            self._start_worker()
+            self._start_process()
         while not self._stop_signals:
             for child in self._wait():
                 raise CommandError(child.reap())
@@ -198,12 +198,12 @@ class _Supervisor:
                 return
 
     def replace_lost(self) -> None:
-        """Replace each worker that dies, more slowly while they die soon after starting."""
+        """Replace each process that dies, more slowly while they die soon after starting."""
         delay, due = 0.0, 0.0
         while not self._stop_signals:
             missing = len(self._children) < self._count
             if missing and time.monotonic() >= due:
-                self._start_worker()
+                self._start_process()
                 continue
             for child in self._wait(max(due - time.monotonic(), 0) if missing else None):
                 early = child.url is None or time.monotonic() - child.started_at < _STABLE_AFTER
@@ -236,7 +236,7 @@ def supervise(config: ServeConfig, workers: int) -> None:
     PROMETHEUS_MULTIPROC_DIR must name an empty folder.
     """
     settings = share_of(config.settings, workers)
-    # Without this, a second service with workers would silently share the first one's port.
+    # Without this, a second service with --workers would silently share the first one's port.
     check_address(config.options)
     options = replace(config.options, reuse_port=True)
     with bound_socket(options) as reserved:

@@ -40,8 +40,8 @@ def load_again(
             if sum(other.stem == file.stem for other in files) > 1:
                 raise PolicyError(f"{file}: another policy has the same name")
             loaded[file.stem] = with_skills(load_policy(file))
-        except PolicyError as error:
-            errors.append(str(error))
+        except Exception as error:  # Whatever is wrong with one file, later reloads must work.
+            errors.append(str(error) if isinstance(error, PolicyError) else f"{file}: {error!r}")
             if file.stem in old:
                 loaded[file.stem] = old[file.stem]
     return loaded, errors

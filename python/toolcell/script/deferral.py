@@ -197,7 +197,8 @@ class AwaitAnalysis:
             if uses is None:
                 return False
             for use in uses:
-                end = Use.UNSEEN if self._is_target(use) else self._follow(use, variable.shape)
+                is_unseen = self._is_target(use) or self._is_deleted(use)
+                end = Use.UNSEEN if is_unseen else self._follow(use, variable.shape)
                 # What runs between the call and its `return` may count on the call's success.
                 if end is Use.READ or isinstance(end, Returned):
                     return False
@@ -235,6 +236,11 @@ class AwaitAnalysis:
         if parent.type in ("assignment", "for_in_clause", "for_statement"):
             return parent.child_by_field_name("left") == name
         return parent.type in _UNPACKING or is_parameter(name, self._parents)
+
+    def _is_deleted(self, name: Node) -> bool:
+        if (parent := self._parents[name.id]).type == "expression_list":
+            parent = self._parents[parent.id]
+        return parent.type == "delete_statement"
 
     def _is_replaced(self, later: list[Node]) -> bool:
         """Whether the next use assigns a value that does not build on the present one."""

@@ -33,7 +33,8 @@ class Script(Struct, frozen=True, kw_only=True):
     `await x` becomes `await _tc_await(x)`, which makes a finished value awaitable. A call that
     feeds `await`, `gather` or a task goes from `f(...)` to `_tc_later(f)(...)`, which starts a
     tool without blocking, and is `f` itself for anything else. Where a `while` loop takes batches
-    from a stored `paginate`, `islice` becomes `_tc_take` in the loop and `_tc_peek` outside it.
+    from a stored `paginate`, `islice` becomes `_tc_take` in the loop and `_tc_peek` outside it,
+    and `len` becomes `_tc_len`.
     """
     last_expression: tuple[int, int] | None = None
     """Where in `code` the last statement is, in characters, if it is an expression.

@@ -89,14 +89,41 @@ def _batch_edits(analysis: NameAnalysis) -> list[Edit]:
     ordered = list(slices)
     in_loops = {call for loop in index.nodes["while_statement"] for call in inside(ordered, loop)}
     batched = {slices[call] for call in in_loops}
-    edits = []
+    lengths = [
+        c
+        for c in analysis.calls
+        if calls(c, "len", "builtins.len") and _argument(c, data) in batched
+    ]
+    measured = {_argument(call, data) for call in lengths}
+    # `batch = list(islice(rows, n))` before the loop takes its first batch. Any other such call
+    # does too, unless `len` shows that the script takes the rows for a list.
+    targets = {_target(call, index, data) for call in in_loops} - {None}
+    hooks = dict.fromkeys(lengths, b"_tc_len") | dict.fromkeys(in_loops, b"_tc_take")
     for call, name in slices.items():
+        if name in batched and (name not in measured or _target(call, index, data) in targets):
+            hooks.setdefault(call, b"_tc_peek")
+    edits = []
+    for call, hook in hooks.items():
         callee = call.named_children[0]
-        text = data[callee.start_byte : callee.end_byte].lstrip(b"* ")
-        if name in batched and b"\n" not in text:
-            hook = b"_tc_take" if call in in_loops else b"_tc_peek"
+        if b"\n" not in (text := data[callee.start_byte : callee.end_byte].lstrip(b"* ")):
             edits.append(Edit(callee.end_byte - len(text), len(data) + 2, hook, len(text)))
     return edits
+
+
+def _argument(call: Node, data: bytes) -> str | None:
+    given = parts(call.named_children[-1])
+    return text_of(given[0], data) if len(given) == 1 else None
+
+
+def _target(node: Node, index: TreeIndex, data: bytes) -> str | None:
+    """The variable to which the expression around `node` is assigned."""
+    for _ in range(_MAX_CLIMB):
+        if (parent := index.parents.get(node.id)) is None:
+            break
+        if parent.type in ("assignment", "named_expression"):
+            return text_of(parent.named_children[0], data)
+        node = parent
+    return None
 
 
 def apply_edits(data: bytes, edits: list[Edit]) -> bytes:

@@ -1,4 +1,4 @@
-"""What every face calls: it checks a request, runs the script, and stores the record."""
+"""What every interface calls: it checks a request, runs the script, and stores the record."""
 
 from toolcell.runs.run import Run
 from toolcell.service.cell import Toolcell

@@ -192,10 +192,11 @@ class Toolcell:
         With `store_first`, the script starts only once any replica can find the run.
         `before_start` is awaited with the run's id; if it raises, nothing runs.
         """
+        intake.check_grant(grant)
         access.require(grant, "execute")
         if not self._started and not self._runner.draining:
             raise Refused(503, "the service is not started", retry_after=1)
-        asked = intake.checked(request, grant, client_tools)
+        asked = intake.checked(request, client_tools)
         intake.check_type(idempotency_key, str | None, "idempotency_key")
         policy, mode = self.policy_for(asked.policy, grant), access.narrower_mode(asked.mode, grant)
         runtime = self._policies.current[policy.name]

@@ -66,50 +66,67 @@ def check_type(value: object, kind: Any, field: str) -> None:
         raise Refused(400, str(error), field=field) from None
 
 
-def checked(request: object, grant: Grant, client_tools: Sequence[ToolSpec]) -> Request:
-    """The request, if its fields and the other arguments have their types. Raises Refused."""
+def check_grant(grant: object) -> None:
+    """Raises Refused."""
+    if not isinstance(grant, Grant):
+        raise Refused(400, "must be a Grant", field="grant")
+    check_type(grant.mode, Mode, "grant.mode")
+    check_type([grant.subject, grant.tenant, grant.policy], list[str | None], "grant")
+    if grant.claims != {}:
+        check_type(grant.claims, dict[str, Any], "grant.claims")
+        _encode_json(grant.claims, "grant.claims", MAX_INPUTS)
+
+
+def checked(request: object, client_tools: Sequence[ToolSpec]) -> Request:
+    """A copy of the request, since its caller may change it while it runs. Raises Refused."""
     request = Request(code=request) if isinstance(request, str) else request
     if not isinstance(request, Request):
         raise Refused(400, "must be a Request or a string", field="request")
     for field, kind in _FIELD_TYPES.items():
         if (value := getattr(request, field)) is not None:
             check_type(value, kind, field)
-    check_type(grant.mode, Mode, "grant.mode")
-    check_type((grant.subject, grant.tenant), tuple[str | None, str | None], "grant")
     if not isinstance(client_tools, Sequence) or not all(
         isinstance(tool, ToolSpec) for tool in client_tools
     ):
         raise Refused(400, "must be a list of ToolSpec", field="client_tools")
-    return replace(request, inputs=request.inputs or {}, limits=request.limits or {})
+    schema = request.output_schema
+    return replace(
+        request,
+        inputs=_copy_json(request.inputs, "inputs", MAX_INPUTS) if request.inputs else {},
+        limits=dict(request.limits or {}),
+        output_schema=schema and _copy_json(schema, "output_schema", MAX_SCRIPT),
+    )
 
 
-def _check_json(value: object, field: str, most: int) -> None:
+def _encode_json(value: object, field: str, most: int) -> bytes:
     if not isinstance(value, str) and nests_deeper(value, MAX_NESTING):
         raise Refused(400, f"is nested deeper than {MAX_NESTING} levels", field=field)
     try:
-        size = len(value.encode() if isinstance(value, str) else msgspec.json.encode(value))
+        data = value.encode() if isinstance(value, str) else msgspec.json.encode(value)
     except (TypeError, ValueError) as error:
         raise Refused(400, f"is not JSON: {error}", field=field) from None
-    if size > most:
+    if len(data) > most:
         raise Refused(413, f"is larger than {show_size(most)}", field=field)
+    return data
+
+
+def _copy_json(value: object, field: str, most: int) -> Any:
+    return msgspec.json.decode(_encode_json(value, field, most))
 
 
 def code_of(request: Request, catalog: Catalog) -> str:
     """The script that a request runs. Raises Refused."""
-    if request.inputs:
-        _check_json(request.inputs, "inputs", MAX_INPUTS)
     if request.skill is None:
         if request.code is None:
             raise Refused(400, "is required, unless there is a skill", field="code")
-        _check_json(request.code, "code", MAX_SCRIPT)
+        _encode_json(request.code, "code", MAX_SCRIPT)
         return request.code
     if request.code is not None:
         raise Refused(400, "cannot be given together with code", field="skill")
     if (skill := catalog.skills.get(request.skill)) is None:
         known = ", ".join(catalog.skills) or "none"
         raise Refused(400, f"is not one of this policy's skills ({known})", field="skill")
-    inputs = msgspec.to_builtins(request.inputs)
-    if problem := SchemaChecker(skill.input_schema).problem(inputs):
+    if problem := SchemaChecker(skill.input_schema).problem(request.inputs):
         raise Refused(400, problem, field="inputs")
     return f"skills.{skill.name}(**inputs)"
 
@@ -132,7 +149,6 @@ def complete(request: Request, policy: Policy, mode: Mode) -> Request:
     if not is_aware or now.year not in _YEARS or now.timestamp() < 0:
         raise Refused(400, "must have a time zone, and be from 1970 to 2200", field="now")
     if request.output_schema is not None:
-        _check_json(request.output_schema, "output_schema", MAX_SCRIPT)
         try:
             SchemaChecker(request.output_schema)
         except BadSchema as error:

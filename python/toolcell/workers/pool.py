@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import json
 import mmap
@@ -82,9 +83,13 @@ class RemoteRun:
         except BaseException:
             await self._stop()
             raise
-        if not host.stopped:
-            host.stop(_LOST)
         return Outcome()
+
+    def lose(self) -> None:
+        """Its worker is gone. This also ends a wait for a tool or a sleep."""
+        self.reports.put_nowait(None)
+        if not self._host.stopped:
+            self._host.stop(_LOST)
 
     def _apply(self, events: list[Event]) -> Event | None:
         """Gives the last event, which is the only one that can need a reply."""
@@ -143,10 +148,12 @@ class Worker:
         self._numbers = itertools.count()
         self._seconds_silent = 0
         self._last_line = ""
-        self.task = asyncio.create_task(self._supervise())
+        # A run may start it, but its log lines are not that run's.
+        self.context = contextvars.copy_context()
+        self.context.run(structlog.contextvars.unbind_contextvars, "run")
+        self.task = asyncio.create_task(self._supervise(), context=self.context)
 
     async def _supervise(self) -> None:
-        structlog.contextvars.unbind_contextvars("run")
         try:
             ours, theirs = socket.socketpair()
             with theirs:
@@ -257,7 +264,7 @@ class Worker:
             self._kill_group()
             self.channel.close(why)
             while self.runs:
-                self.runs.popitem()[1].reports.put_nowait(None)
+                self.runs.popitem()[1].lose()
             self.started.set()
 
     def _kill_group(self) -> None:
@@ -291,7 +298,7 @@ class Workers:
             raise EngineUnavailable("the service has stopped")
         worker = Worker(engine)
         self._workers.append(worker)
-        worker.task.add_done_callback(lambda _: self._remove(worker))
+        worker.task.add_done_callback(lambda _: self._remove(worker), context=worker.context)
         return worker
 
     def _remove(self, worker: Worker) -> None:

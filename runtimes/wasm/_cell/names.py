@@ -12,7 +12,7 @@ from typing import Any
 from _cell import calls
 from _cell.calls import ToolDenied, ToolError
 from _cell.loop import awaitable
-from _cell.pages import Pages, peek_batch, take_batch
+from _cell.pages import Pages, peek_batch, take_batch, whole_length
 
 _loads = json.loads
 
@@ -141,7 +141,7 @@ def install() -> None:
     modules["toolcell"] = toolcell
     sys.modules.update(modules)
     hooks = {"_tc_await": awaitable, "_tc_later": later}
-    hooks |= {"_tc_peek": peek_batch, "_tc_take": take_batch}
+    hooks |= {"_tc_peek": peek_batch, "_tc_take": take_batch, "_tc_len": whole_length}
     vars(builtins).update(modules | helpers | hooks, asyncio=asyncio, json=json, help=_help)
     json.loads = _lenient_loads
 

@@ -71,7 +71,7 @@ class Pages:
 
     def __init__(self, via: str, name: str, args: Any, kwargs: Any) -> None:
         self._front: list[Any] = []
-        self._peeked = 0
+        self._peeked = self._taken = 0
         self._reader = reader = _Reader(via, name)
         # A tee keeps only what can still be reached, so a loop over `paginate(...)` streams.
         (self._rest,) = tee(chain(reader.items(args, kwargs), iter(reader.end, None)), 1)
@@ -162,9 +162,20 @@ def take_batch(rows: Any, size: Any) -> Iterator[Any]:
     """`_tc_take`: `islice` in a `while` loop. Removes its items and those of an earlier peek."""
     if isinstance(rows, Pages):
         while rows._peeked:
-            next(rows, None)
-        rows = iter(rows.__next__, object())
+            next(_taken(rows), None)
+        rows = _taken(rows)
     return islice(rows, size)
+
+
+def _taken(rows: Pages) -> Iterator[Any]:
+    for item in iter(rows.__next__, object()):
+        rows._taken += 1
+        yield item
+
+
+def whole_length(rows: Any) -> int:
+    """`_tc_len`: `len`, with the items that `_tc_take` has removed."""
+    return len(rows) + (rows._taken if isinstance(rows, Pages) else 0)
 
 
 def _may_be_caught() -> bool:

@@ -130,5 +130,5 @@ export async function approvalsPage({ me, id, signal }) {
   await drawDetail();
   drawQueue();
   poll(refresh, 5, signal);
-  return h("div.desk", h("div.stack", heading("Approvals"), list, trouble), detail);
+  return h("div.list-and-detail", h("div.stack", heading("Approvals"), list, trouble), detail);
 }

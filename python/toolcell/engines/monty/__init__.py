@@ -1,4 +1,4 @@
-"""Runs scripts on Monty, a subset of Python in worker processes that needs no build."""
+"""Runs scripts on Monty, a subset of Python that needs no build."""
 
 from toolcell.engines.monty.engine import MontyEngine
 from toolcell.engines.monty.fuel import FUEL_PER_SECOND

@@ -41,7 +41,7 @@ _MAX_POOLS = 16
 """Beyond this, pools with no run are closed, the least recently used first."""
 _DAY = 86_400
 _GRACE = 0.25
-"""Seconds that one long operation may overrun the fuel before its worker is killed."""
+"""Seconds that one long operation may overrun the fuel before its process is killed."""
 _QUIET = 0.05
 
 
@@ -180,24 +180,24 @@ class MontyEngine:
             assert_message_annotations=False,
         )
         try:
-            worker = await checkout.__aenter__()
+            process = await checkout.__aenter__()
             outcome = None
             try:
-                outcome = await self._run_on(pool, worker, job, program, host)
+                outcome = await self._run_on(pool, process, job, program, host)
             finally:
                 if outcome is not None and outcome.failure is None:
-                    self._clear_later(worker)
+                    self._clear_later(process)
                 else:
-                    await worker.__aexit__(*sys.exc_info())
+                    await process.__aexit__(*sys.exc_info())
             return outcome
         except (MontyError, OSError, RuntimeError) as error:
             return Outcome(failure=_broken(error))
         finally:
             _ExitDelay.busy_at = time.monotonic()
 
-    def _clear_later(self, worker: AsyncMontySession) -> None:
-        """The answer need not wait while the pool clears a worker whose script has ended."""
-        clearing = asyncio.ensure_future(worker.__aexit__(None, None, None))
+    def _clear_later(self, process: AsyncMontySession) -> None:
+        """The answer need not wait while the pool clears a process whose script has ended."""
+        clearing = asyncio.ensure_future(process.__aexit__(None, None, None))
         self._clearing.add(clearing)
         clearing.add_done_callback(self._cleared)
 
@@ -205,13 +205,13 @@ class MontyEngine:
         self._clearing.discard(clearing)
         _ExitDelay.busy_at = time.monotonic()
         if not clearing.cancelled():
-            clearing.exception()  # The pool drops a worker that it could not clear.
+            clearing.exception()  # The pool drops a process that it could not clear.
 
     async def _run_on(
-        self, pool: _TenantPool, worker: AsyncMontySession, job: Job, program: Program, host: Host
+        self, pool: _TenantPool, process: AsyncMontySession, job: Job, program: Program, host: Host
     ) -> Outcome:
         session = Session(job, program, host)
-        pid = worker.worker_pid
+        pid = process.worker_pid
         was_idle = pid in pool.idle
         if pid is not None:
             pool.idle.discard(pid)
@@ -223,7 +223,7 @@ class MontyEngine:
             self._demote_soon()
         result = failure = None
         try:
-            result = await session.run(worker)
+            result = await session.run(process)
         except Ended as ended:
             failure = ended.failure
         except (MontyRuntimeError, MontySyntaxError) as error:
@@ -249,7 +249,7 @@ class MontyEngine:
             host.meter.fuel = min(int(fuel), job.limits.fuel)
             if pid is not None:
                 at_limit = failure is not None and failure.kind == "limit"
-                self._release(pool, worker, pid, at_limit=at_limit)
+                self._release(pool, process, pid, at_limit=at_limit)
         return Outcome(result=result, failure=failure, warnings=tuple(session.warnings))
 
     def _demote_soon(self) -> None:
@@ -267,14 +267,14 @@ class MontyEngine:
         self._demote_soon()
 
     def _release(
-        self, pool: _TenantPool, worker: AsyncMontySession, pid: int, *, at_limit: bool
+        self, pool: _TenantPool, process: AsyncMontySession, pid: int, *, at_limit: bool
     ) -> None:
         """A pool never shrinks by itself, and a limit leaves a process's heap in doubt."""
         self._busy.discard(pid)
         demoted = CAN_DEMOTE and self._demote_at.pop(pid, None) is None
         if not (at_limit or demoted) and (not pool.idle or len(self._idle()) < _MAX_IDLE):
             pool.idle.add(pid)
-        elif worker.worker_pid == pid:
+        elif process.worker_pid == pid:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 

@@ -1,4 +1,4 @@
-"""Monty counts no steps, so its fuel is the worker's CPU time."""
+"""Monty counts no steps, so its fuel is its process's CPU time."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ HAS_CPU_CLOCK = sys.platform == "linux"
 
 
 def cpu_seconds(pid: int | None) -> float | None:
-    """All the CPU time that a worker has used, or None where that cannot be read."""
+    """All the CPU time that a process has used, or None where that cannot be read."""
     if pid is None or not HAS_CPU_CLOCK:
         return None
     try:

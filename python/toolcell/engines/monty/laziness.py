@@ -29,7 +29,7 @@ _DECISIVE = {"any": True, "all": False, "next": None}
 _LAZY = frozenset({"map", "paginate"})
 BY_NAME = {"call_tool": "exact", "call_raw": "raw"}
 """The helpers that take a tool's name, and the `via` of their calls."""
-_BATCH_HOOKS = {"_tc_peek": "peek_batch", "_tc_take": "take_batch"}
+_BATCH_HOOKS = {"_tc_peek": "peek_batch", "_tc_take": "take_batch", "_tc_len": "whole_length"}
 _CLOCK = frozenset({"now", "today", "utcnow", "time", "uuid4"})
 
 

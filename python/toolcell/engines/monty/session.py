@@ -1,4 +1,4 @@
-"""The boundary: answers each thing that a worker asks for. Nothing that it sends is trusted."""
+"""The boundary: answers each thing that a process asks for. Nothing that it sends is trusted."""
 
 import asyncio
 import heapq
@@ -46,7 +46,7 @@ class Ended(Exception):
 
 @cache
 def shims() -> dict[str, str]:
-    """The only files that a worker can read, by the path that an import asks for."""
+    """The only files that a process can read, by the path that an import asks for."""
     return {f"/{path.name}": path.read_text("utf-8") for path in sorted(SHIMS.rglob("*.py"))}
 
 
@@ -61,7 +61,7 @@ class Session:
         self.warnings = list(program.warnings)
         self.waited = 0.0
         self.began = False
-        """Whether anything has come from the worker."""
+        """Whether anything has come from the process."""
         self._job = job
         self._program = program
         self._host = host
@@ -78,12 +78,12 @@ class Session:
         self._ready: deque[tuple[int, Any]] = deque()
         self._entropy: random.Random | None = None
 
-    async def run(self, worker: AsyncMontySession) -> str | None:
+    async def run(self, process: AsyncMontySession) -> str | None:
         """The result, as JSON text. Raises Ended, or a MontyError."""
         try:
             # Monty ignores what a print callback raises. Only a cancellation stops a print loop.
             async with self._interruption:
-                return await self._drive(worker)
+                return await self._drive(process)
         except TimeoutError:
             if not self._output_full:
                 raise
@@ -95,11 +95,11 @@ class Session:
             self._output_full = True
             self._interruption.reschedule(0)
 
-    async def _drive(self, worker: AsyncMontySession) -> str | None:
+    async def _drive(self, process: AsyncMontySession) -> str | None:
         inputs: dict[str, Any] = {"_tc_ask": _tc_ask}
         if self._program.reads_inputs:
             inputs["_tc_json"] = self._job.inputs
-        step = await worker.feed_start(
+        step = await process.feed_start(
             self._program.units[MAIN].code, inputs=inputs, print_callback=self._print, os=self._read
         )
         self.began = True
