@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from toolcell.limits import KIB, MIB
 
@@ -194,6 +194,9 @@ class Decision(Struct, frozen=True, forbid_unknown_fields=True):
     reason: Annotated[str, Meta(max_length=1000)] | None = None
 
 
+TASK_ONLY = "its server runs it only as an MCP task, which Toolcell does not support"
+
+
 class ToolSpec(Struct, frozen=True, kw_only=True):
     """A tool as its server describes it. Every field is untrusted."""
 
@@ -202,6 +205,9 @@ class ToolSpec(Struct, frozen=True, kw_only=True):
     input_schema: dict[str, Any] = {}
     output_schema: dict[str, Any] | None = None
     annotations: dict[str, Any] = {}
+    # Unset rather than False, which keeps it out of the stored form of other tools.
+    task_only: Literal[True] | UnsetType = UNSET
+    """The server runs it only as a task, which Toolcell cannot ask for."""
 
 
 class Skill(Struct, frozen=True, kw_only=True):

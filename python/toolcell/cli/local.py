@@ -16,7 +16,7 @@ from toolcell import logs
 from toolcell.cli.failures import CommandError
 from toolcell.cli.options import Action
 from toolcell.cli.terminal import warn
-from toolcell.contract import OWNER, Decision, Refused, Result, ToolSpec
+from toolcell.contract import OWNER, TASK_ONLY, Decision, Refused, Result, ToolSpec
 from toolcell.policy import Policy, load_policies, parse_policy
 from toolcell.record import Filter, Listing, Record
 from toolcell.upstream import Upstreams
@@ -94,6 +94,9 @@ def list_tools(policy: Policy) -> Mapping[str, Sequence[ToolSpec]]:
         async with Upstreams(policy) as upstreams:
             for server in sorted(policy.servers.keys() - upstreams.listings.keys()):
                 warn(f"server {server} is down: {upstreams.down.get(server, 'no answer')}")
+            for server, specs in upstreams.listings.items():
+                for name in (spec.name for spec in specs if spec.task_only):
+                    warn(f"{server}.{name} is withheld: {TASK_ONLY}")
             return upstreams.listings
 
     return run_quietly(ask())

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from toolcell.contract import Grant, Mode, ToolSpec
+from toolcell.contract import TASK_ONLY, Grant, Mode, ToolSpec
 from toolcell.policy.document import Action
 from toolcell.policy.errors import Denied, quoted
 from toolcell.policy.globs import matches_call
@@ -79,6 +79,8 @@ def withheld(policy: Policy, server: str, spec: ToolSpec) -> str | None:
     rule = policy.rule(server, spec.name)
     if rule is None:
         return None
+    if spec.task_only:
+        return TASK_ONLY
     if not policy.pinned(server, spec):
         known = spec.name in (policy.pins or {}).get(server, {})
         state = "differs from the one in" if known else "is not in"

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
 
 from toolcell.contract import MAX_NESTING, ToolSpec, nests_deeper
 from toolcell.limits import MIB, show_size
@@ -34,6 +34,7 @@ class _ToolDefinition(Struct, rename="camel"):
     input_schema: dict[str, Any] | None = None
     output_schema: Any = None
     annotations: Any = None
+    execution: Any = None
 
 
 _PAGE = msgspec.json.Decoder(RpcResponse[_ToolsPage])
@@ -58,12 +59,14 @@ def _spec(source: bytes) -> ToolSpec:
     tool = _DEFINITION.decode(source)
     if nests_deeper([tool.input_schema, tool.output_schema, tool.annotations], MAX_NESTING):
         raise ValueError(f"{tool.name} is nested more than {MAX_NESTING} deep")
+    execution = tool.execution if isinstance(tool.execution, dict) else {}
     return ToolSpec(
         name=tool.name,
         description=tool.description or "",
         input_schema=tool.input_schema or {},
         output_schema=tool.output_schema if isinstance(tool.output_schema, dict) else None,
         annotations=tool.annotations if isinstance(tool.annotations, dict) else {},
+        task_only=True if execution.get("taskSupport") == "required" else UNSET,
     )
 
 

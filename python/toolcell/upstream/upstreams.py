@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import structlog
 
-from toolcell.contract import ToolSpec
+from toolcell.contract import TASK_ONLY, ToolSpec
 from toolcell.limits import KIB, show_size
 from toolcell.masking import Masker
 from toolcell.policy import Policy, Server
@@ -287,6 +287,9 @@ class ServerClient:
             return
         for problem in listing.skipped[:10]:
             log.warning("tool_skipped", server=self._server.name, why=self._masker.line(problem))
+        for name in [name for name, spec in listing.tools.items() if spec.task_only][:10]:
+            tool = self._masker.line(name)
+            log.warning("tool_withheld", server=self._server.name, tool=tool, why=TASK_ONLY)
         if known is None or known.tools != listing.tools:
             for on_change in self.owners:
                 on_change()
