@@ -16,7 +16,15 @@ from tests.servers.rogue import intercepting
 from tests.upstream.connected import SECRET, connected
 from tests.waiting import until
 from toolcell.limits import KIB, MIB
-from toolcell.upstream import NotSent, TooLarge, Unanswered, handshake, messages, upstreams
+from toolcell.upstream import (
+    NotSent,
+    TooLarge,
+    Unanswered,
+    handshake,
+    messages,
+    server_client,
+    upstreams,
+)
 
 # The Python SDK puts a reply's id first, and the TypeScript SDK last.
 ID_FIRST = ('{"jsonrpc":"2.0","id":$ID,"result":', "}")
@@ -209,7 +217,7 @@ async def test_a_server_that_hangs_is_replaced(monkeypatch):
             for each in set(psutil.Process().children()) - before
             if each.cmdline()[-1:] == [rogue.__file__]
         )
-        monkeypatch.setattr(upstreams, "LIST_TIMEOUT", 0.2)
+        monkeypatch.setattr(server_client, "LIST_TIMEOUT", 0.2)
         child.suspend()
         await until(lambda: client.upstreams.down)
         monkeypatch.undo()

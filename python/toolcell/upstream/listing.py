@@ -1,6 +1,7 @@
 """Read a server's tools, within bounds, and keep the usable ones."""
 
 import asyncio
+import contextlib
 import functools
 import time
 from typing import Any
@@ -12,20 +13,36 @@ from toolcell.contract import MAX_NESTING, ToolSpec, nests_deeper
 from toolcell.limits import MIB, show_size
 from toolcell.masking import Masker
 from toolcell.upstream.connection import Connection, Mirrored
-from toolcell.upstream.errors import TooLarge, Unanswered
+from toolcell.upstream.errors import (
+    ConnectionLost,
+    RateLimited,
+    TooLarge,
+    Unanswered,
+    Unreachable,
+    UpstreamError,
+)
 from toolcell.upstream.messages import RpcResponse, decode, result_of
 from toolcell.upstream.retries import retry_read
 
 MAX_TOOLS = 10_000
 MAX_PAGES = 1000
 MAX_LISTING = 32 * MIB
+# The most of a `ttlMs` that is honoured, in seconds: listing also shows that a server is up.
+MAX_FRESH = 60.0
 
 _WAIT_FOR_PAGES = 15.0
+# Failures that do not show that the server rejects the cursor.
+_NO_VERDICT = (ConnectionLost, RateLimited, TooLarge, Unreachable)
 
 
 class _ToolsPage(Struct, rename="camel"):
     tools: list[Raw]
     next_cursor: str | None = None
+    ttl_ms: Any = None
+
+
+class _Named(Struct):
+    name: str
 
 
 class _ToolDefinition(Struct, rename="camel"):
@@ -38,6 +55,7 @@ class _ToolDefinition(Struct, rename="camel"):
 
 
 _PAGE = msgspec.json.Decoder(RpcResponse[_ToolsPage])
+_NAME = msgspec.json.Decoder(_Named)
 _DEFINITION = msgspec.json.Decoder(_ToolDefinition)
 
 
@@ -98,40 +116,71 @@ def parse_tools(definitions: list[Raw], stateless: bool, masker: Masker) -> Tool
     return listing
 
 
-async def _fetch(connection: Connection) -> list[Raw]:
+def _names(definitions: list[Raw]) -> set[str]:
+    names = set()
+    for definition in definitions:
+        with contextlib.suppress(Unanswered):
+            names.add(decode(bytes(definition), _NAME).name)
+    return names
+
+
+def _continues(page: _ToolsPage, definitions: list[Raw]) -> bool:
+    if not page.tools:
+        return bool(page.next_cursor)
+    return not _names(page.tools) <= _names(definitions)
+
+
+async def _fetch(connection: Connection) -> tuple[list[Raw], float]:
+    """The definitions on all pages, and the seconds for which the server calls them fresh.
+
+    An empty cursor is valid, but some servers send it to mean the end. It is followed, and taken
+    for the end if that brings an error, or only tools that are already listed.
+    """
     definitions: list[Raw] = []
     cursors: set[str] = set()
-    params: dict[str, str] = {}
-    remaining = MAX_LISTING
+    cursor: str | None = None
+    remaining, fresh_ms = MAX_LISTING, MAX_FRESH * 1000
     wait_until = time.monotonic() + _WAIT_FOR_PAGES
-    while True:
+    for _ in range(MAX_PAGES):
+        params = {} if cursor is None else {"cursor": cursor}
         send = functools.partial(connection.request, "tools/list", params, cap=remaining)
-        # Starting again from the first page might meet the same rate limit each time.
-        frame = await (retry_read(send, wait_until) if params else send())
+        try:
+            # Starting again from the first page might meet the same rate limit each time.
+            frame = await (retry_read(send, wait_until) if params else send())
+            page = result_of(decode(frame, _PAGE))
+        except UpstreamError as error:
+            if cursor != "" or isinstance(error, _NO_VERDICT):
+                raise
+            return definitions, fresh_ms / 1000
+        if cursor == "" and not await asyncio.to_thread(_continues, page, definitions):
+            return definitions, fresh_ms / 1000
         remaining -= len(frame)
-        page = result_of(decode(frame, _PAGE))
         definitions += page.tools
+        fresh_ms = min(fresh_ms, max(page.ttl_ms, 0) if isinstance(page.ttl_ms, int | float) else 0)
         if remaining < 0:
             raise TooLarge
         if len(definitions) > MAX_TOOLS:
             raise Unanswered(f"lists more than {MAX_TOOLS:,} tools")
-        if not page.next_cursor:
-            return definitions
-        if page.next_cursor in cursors or len(cursors) + 1 >= MAX_PAGES:
-            raise Unanswered("never reaches the last page of its list of tools")
-        cursors.add(page.next_cursor)
-        params = {"cursor": page.next_cursor}
+        if (cursor := page.next_cursor) is None:
+            return definitions, fresh_ms / 1000
+        if cursor and cursor in cursors:
+            break
+        cursors.add(cursor)
+    raise Unanswered("never reaches the last page of its list of tools")
 
 
 async def list_tools(
     connection: Connection, known: ToolListing | None, masker: Masker
-) -> ToolListing:
-    """The server's tools: `known` itself if they are unchanged. Raises UpstreamError."""
+) -> tuple[ToolListing, float]:
+    """The server's tools, `known` itself if unchanged, and the seconds that they stay fresh.
+
+    Raises UpstreamError.
+    """
     try:
-        definitions = await _fetch(connection)
+        definitions, fresh_for = await _fetch(connection)
     except TooLarge:
         raise Unanswered(f"lists more than {show_size(MAX_LISTING)} of tools") from None
     stateless = connection.stateless_meta is not None
     if known and known.stateless == stateless and known.definitions == definitions:
-        return known
-    return await asyncio.to_thread(parse_tools, definitions, stateless, masker)
+        return known, fresh_for
+    return await asyncio.to_thread(parse_tools, definitions, stateless, masker), fresh_for
