@@ -3,9 +3,18 @@
 import asyncio
 import contextlib
 import getpass
+import itertools
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,17 +24,20 @@ from msgspec.structs import replace
 from toolcell import logs
 from toolcell.cli.failures import CommandError
 from toolcell.cli.options import Action
-from toolcell.cli.terminal import warn
+from toolcell.cli.terminal import print_note, warn
 from toolcell.contract import OWNER, TASK_ONLY, Decision, Refused, Result, ToolSpec
 from toolcell.policy import Policy, load_policies, parse_policy
 from toolcell.record import Filter, Listing, Record
-from toolcell.upstream import Upstreams
+from toolcell.upstream import NotSent, Upstreams
 
 # The service imports SQLAlchemy, which is slow and which `list_tools` does not need.
 if TYPE_CHECKING:
     from toolcell.service import Settings, Toolcell
 
 T = TypeVar("T")
+
+MAX_WAIT = 120.0
+PROGRESS_INTERVAL = 5.0
 
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
@@ -91,15 +103,52 @@ def list_tools(policy: Policy) -> Mapping[str, Sequence[ToolSpec]]:
     """Each reachable server's tools, with no store or sandbox started. It warns of the others."""
 
     async def ask() -> Mapping[str, Sequence[ToolSpec]]:
-        async with Upstreams(policy) as upstreams:
-            for server in sorted(policy.servers.keys() - upstreams.listings.keys()):
-                warn(f"server {server} is down: {upstreams.down.get(server, 'no answer')}")
+        upstreams = Upstreams(policy)
+        try:
+            problems = await _wait_for_servers(upstreams, policy.servers)
+            for server in sorted(problems.keys() - upstreams.listings.keys()):
+                warn(f"server {server} is down: {problems[server]}")
             for server, specs in upstreams.listings.items():
                 for name in (spec.name for spec in specs if spec.task_only):
                     warn(f"{server}.{name} is withheld: {TASK_ONLY}")
             return upstreams.listings
+        finally:
+            await upstreams.close()
 
     return run_quietly(ask())
+
+
+async def _wait_for_servers(upstreams: Upstreams, servers: Iterable[str]) -> dict[str, str]:
+    """Start the servers, and wait for each one's first attempt. Returns why any of them failed.
+
+    `start` alone stops waiting before `npx -y` has downloaded a server, and shows no progress.
+    """
+    waiting = set(servers)
+    problems = dict.fromkeys(waiting, f"it did not start within {MAX_WAIT:g}s")
+
+    async def connect(server: str) -> None:
+        try:
+            await upstreams.connect(server)
+            del problems[server]
+        except NotSent as error:
+            problems[server] = str(error)
+        waiting.remove(server)
+
+    async def show_progress() -> None:
+        for step in itertools.count(1):
+            await asyncio.sleep(PROGRESS_INTERVAL)
+            names, waited = ", ".join(sorted(waiting)), step * PROGRESS_INTERVAL
+            print_note(f"Waiting for {names} to start ({waited:g}s). Ctrl-C stops.")
+
+    progress = asyncio.create_task(show_progress())
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(MAX_WAIT):
+                # Tasks begin in order, so `start` has added the servers before `connect` runs.
+                await asyncio.gather(upstreams.start(), *map(connect, waiting))
+    finally:
+        progress.cancel()
+    return problems
 
 
 def _login_name() -> str | None:
