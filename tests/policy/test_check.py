@@ -31,6 +31,17 @@ def test_a_file_is_checked_without_its_secrets(tmp_path):
     assert (report.failures, report.warnings) == (['skills: there is no folder "lib"'], [])
 
 
+@pytest.mark.parametrize("text", ["", " \r\n\t\n", "\ufeff", "# version = 1\n"])
+def test_an_empty_file_is_warned_of_but_a_version_alone_is_not(tmp_path, text):
+    file = tmp_path / "p.toml"
+    file.write_text(text, encoding="utf-8")
+    report = check_file(file)
+    assert report.ok
+    assert ["no settings" in each for each in report.warnings] == [True]
+    file.write_text(f"{text}version = 1", encoding="utf-8")
+    assert check_file(file).warnings == []
+
+
 @pytest.mark.parametrize(
     ("rules", "unguarded"),
     [

@@ -8,14 +8,15 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from toolcell.contract import Grant, ToolSpec
 from toolcell.policy.decision import Verdict, bind, decide, parameters_of, withheld
-from toolcell.policy.document import Case, ServerTable
-from toolcell.policy.errors import Denied, Key, dotted, quoted, suggest
+from toolcell.policy.document import Case, ServerTable, parse_toml, read_text
+from toolcell.policy.errors import Denied, Key, dotted, in_file, quoted, suggest
 from toolcell.policy.globs import common_match, is_literal
 from toolcell.policy.loading import load_policy
 from toolcell.policy.lock import Listings
@@ -31,7 +32,7 @@ _WRITE_VERB = re.compile(
 
 
 class CheckResult(Struct, frozen=True, kw_only=True):
-    """What checking found. Each failure and warning is one line that starts with a key."""
+    """What checking found. Each failure and warning is one line, which starts with its key."""
 
     passed: int
     failures: list[str]
@@ -47,7 +48,21 @@ Report = CheckResult  # its name in 0.1
 
 def check_file(path: str | os.PathLike[str]) -> CheckResult:
     """Load a policy without its secrets, and check it. Raises PolicyError if it does not load."""
-    return check(load_policy(path, secrets=False))
+    return check_loaded(load_policy(path, secrets=False), Path(path))
+
+
+def check_loaded(policy: Policy, file: Path) -> CheckResult:
+    """Check a policy that was loaded from `file`. Raises PolicyError.
+
+    An empty file loads as `version = 1` does, but only the second is written on purpose.
+    """
+    result = check(policy)
+    with in_file(file):
+        # A pipe cannot be read a second time.
+        if not file.is_file() or parse_toml(read_text(file)):
+            return result
+    problem = "the file has no settings, so it allows no tool; write `version = 1` if you mean that"
+    return replace(result, warnings=[problem, *result.warnings])
 
 
 def check(policy: Policy, listings: Listings | None = None) -> CheckResult:
