@@ -1,4 +1,5 @@
 import json
+import tomllib
 
 import pytest
 
@@ -163,3 +164,26 @@ def test_annotations_only_suggest_and_a_listing_stays_text():
     rules = [policy.rule("s", name) for name in ("get", "*", 'a", "b', "wipe", "b", "other")]
     assert [rule and rule.approval for rule in rules] == [False, False, True, True, None, None]
     assert check(policy).ok
+
+
+def test_tools_named_like_reads_stay_writes_until_they_are_accepted():
+    hints = {
+        "get_hinted": {"readOnlyHint": True},
+        "get_marked": {"readOnlyHint": False},
+        "get_destructive": {"destructiveHint": True},
+        "list_safe": {"destructiveHint": False},
+        'get_*", "x': {},
+        "delete": {},
+        "get_twice": {},
+    }
+    listing = [ToolSpec(name=name, annotations=each) for name, each in hints.items()]
+    listing.append(ToolSpec(name="get_twice", annotations={"readOnlyHint": False}))
+    outline = DraftServers()
+    outline.add_command(["s"])
+    likely = ['get_[*]", "x', "list_safe"]
+    others = ["delete", "get_destructive", "get_marked", "get_twice"]
+    for accepted, reads, writes in (((), [], likely + others), (["s"], likely, others)):
+        text = draft(outline, {"s": listing}, accepted)
+        table = tomllib.loads(text)["servers"]["s"]
+        assert (table["read"], table["write"]) == (["get_hinted", *reads], writes)
+        assert "# Named like reads" in text

@@ -1,5 +1,6 @@
 """The commands that set up access: `init`, `check`, `lock`, `tools` and `token`."""
 
+import json
 import os
 import shlex
 import sys
@@ -14,7 +15,7 @@ from toolcell.cli.options import DURATION, JSON_PAIR, LABEL, MODE
 from toolcell.cli.terminal import escape_controls, one_line, plural, print_json, print_note, warn
 
 if TYPE_CHECKING:
-    from toolcell.policy.mcp_config import DraftServers
+    from toolcell.policy.draft import DraftServers, SortedTools
 
 _path_arguments = options.combined(
     click.argument("paths", nargs=-1, type=options.PATH, metavar="FILE_OR_DIR..."),
@@ -56,7 +57,7 @@ def _outline(
 
     is_url = source is not None and "://" in source
     if (source is None) == (command is None):
-        raise click.UsageError("Give either a SOURCE (a URL or a JSON file) or --command.")
+        raise click.UsageError("Give either a SOURCE (a URL or a client's file) or --command.")
     if headers and not is_url:
         raise click.UsageError("--header goes with a URL.")
     if source is not None and not is_url:
@@ -75,6 +76,24 @@ def _outline(
         raise CommandError("--command is empty")
     outline.add_command(words, name=name)
     return outline
+
+
+def _on_terminal() -> bool:
+    return all(stream and stream.isatty() for stream in (sys.stdin, sys.stderr))
+
+
+def _accepts_likely_reads(server: str, tools: "SortedTools") -> bool:
+    """Ask whether the tools that are named like reads go under `read`. With no terminal, no."""
+    if not tools.likely_reads:
+        return False
+    found = f"{server} has {plural(len(tools.likely_reads), 'tool')} with no read-only hint"
+    if not _on_terminal():
+        print_note(f"Note: server {found} but a name like a read; see the top of its write list.")
+        return False
+    print_note(f"Server {found} but a name like a read:")
+    for spec in tools.likely_reads:
+        print_note(f"  {json.dumps(spec.name)}")
+    return click.confirm("Put them under read, where they run without approval?", err=True)
 
 
 @click.command()
@@ -101,11 +120,12 @@ def init(
     force: bool,
     offline: bool,
 ) -> None:
-    """Draft a policy from a server, or from a client's mcpServers file.
+    """Draft a policy from a server, or from an MCP client's settings.
 
-    SOURCE is a server's URL or a JSON file. The servers are asked for their tools, which runs the
-    file's commands. Credentials become ${VARIABLES}. The exit status is 1 if the draft was written
-    but some server could not be listed.
+    SOURCE is a server's URL, or the JSON, TOML or YAML file of Claude, Cursor, VS Code, Codex,
+    Zed, Continue or Gemini CLI. The servers are asked for their tools, which runs the file's
+    commands. Credentials become ${VARIABLES}. The exit status is 1 if the draft was written but
+    some server could not be listed.
 
     \b
     toolcell init http://127.0.0.1:9001/mcp --name orders
@@ -122,19 +142,21 @@ def init(
     outline = _outline(source, command, name, dict(headers), output.parent)
 
     from toolcell.cli.local import list_tools
-    from toolcell.policy.draft import draft
+    from toolcell.policy.draft import draft, sort_tools
 
     for note in outline.notes:
         print_note(f"Note: {note}")
     for server, variables in outline.unset().items():
         warn(f"server {server} cannot be listed without {', '.join(variables)}")
     listings = {} if offline else list_tools(outline.policy())
-    text = draft(outline, listings)
+    found = {each: sort_tools(specs, outline.filters[each]) for each, specs in listings.items()}
+    accepted = [server for server, tools in found.items() if _accepts_likely_reads(server, tools)]
+    text = draft(outline, listings, accepted)
     if printing:
         click.echo(escape_controls(text).encode(), nl=False)
     else:
         _save(output, text)
-        tools = plural(sum(map(len, listings.values())), "tool")
+        tools = plural(sum(each.count for each in found.values()), "tool")
         print_note(f"Wrote {output}: {plural(len(outline.servers), 'server')}, {tools}.")
     for variable, key in sorted(outline.variables.items()):
         print_note(f"Set {variable}, for {key}.")
@@ -148,15 +170,15 @@ def init(
 
 def _check_one(file: Path, strict: bool) -> bool:
     from toolcell.policy import PolicyError, load_policy
-    from toolcell.policy.check import check as check_policy
+    from toolcell.policy.check import check_loaded
     from toolcell.runs.policies import with_skills
 
     try:
         policy, skills = with_skills(load_policy(file, secrets=False))
+        report = check_loaded(policy, file)
     except PolicyError as error:
         click.secho(one_line(str(error)), fg="red")
         return False
-    report = check_policy(policy)
     for failure in report.failures:
         click.secho(one_line(f"{file}: {failure}"), fg="red")
     for warning in report.warnings:

@@ -1,45 +1,54 @@
-"""The servers that `toolcell init` starts from: a URL, a command, or an `mcpServers` file.
+"""Read the servers in an MCP client's settings, for `toolcell init`.
 
-Such files come from Claude Desktop, Claude Code, Cursor, VS Code and the like.
+The clients are Claude Desktop, Claude Code, Cursor, VS Code, Codex, Zed, Continue, Gemini CLI and
+those that copy their formats.
 """
 
 import json
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path, PurePath
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
-import msgspec
+from msgspec.structs import replace
 
-from toolcell.policy.credentials import credential_spans, is_secret_setting
-from toolcell.policy.document import FENCE_HINT, ServerTable, read_text
-from toolcell.policy.errors import BadConfig, Key, dotted, in_file, quoted, suggest
-from toolcell.policy.loading import build_policy
-from toolcell.policy.model import CLIENT, Policy
-from toolcell.policy.servers import (
-    NOT_A_URL,
-    TRANSPORT_HEADER,
-    build_server,
-    is_http_url,
-    map_settings,
-    required_variables,
-    setting_name,
+from toolcell.policy.config_formats import parse_config
+from toolcell.policy.config_variables import (
+    Syntax,
+    is_variable_name,
+    looks_like_variable,
+    translate,
 )
+from toolcell.policy.credentials import credential_spans, is_secret_setting
+from toolcell.policy.document import ServerTable, read_text
+from toolcell.policy.draft_servers import DraftServers as DraftServers
+from toolcell.policy.draft_servers import ToolFilter
+from toolcell.policy.errors import BadConfig, Key, dotted, in_file, quoted, suggest
+from toolcell.policy.servers import TRANSPORT_HEADER, map_settings
 
 MAX_SERVERS = 200
 
-_STRING = r'("(?:[^"\\\n]|\\.)*+"?)'
-_COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)")
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*+[\]}])")
-_REFERENCE = re.compile(r"\$\{(?:([^${}]*)\})?")
+_CODEX, _ZED = ("mcp_servers",), ("context_servers",)
+_PLACES = (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",), _CODEX, _ZED)
 
-_URL_KEYS = ("url", "serverUrl", "httpUrl")
-_USED_KEYS = {*_URL_KEYS, "command", "args", "env", "cwd", "headers", "type", "transport"}
-_USED_KEYS |= {"transportType", "disabled", "enabled"}
-_IGNORED_KEYS = {"name", "description", "timeout", "gallery", "version", "dev", "icon"}
+_URL_KEYS = ("httpUrl", "url", "serverUrl")
+_TRANSPORT_KEYS = ("type", "transport", "transportType")
+_ENABLED_TOOLS = ("enabled_tools", "includeTools")
+_DISABLED_TOOLS = ("disabled_tools", "excludeTools", "disabledTools")
+_BEARER_KEYS = ("bearer_token", "apiKey")
+_SHARED_KEYS = {*_URL_KEYS, *_TRANSPORT_KEYS, *_ENABLED_TOOLS, *_DISABLED_TOOLS, "command"}
+_LOCAL_KEYS = {"args", "env", "env_vars", "cwd"}
+_REMOTE_KEYS = {*_BEARER_KEYS, "bearer_token_env_var", "requestOptions"}
+_REMOTE_KEYS |= {"headers", "http_headers", "env_http_headers"}
+_IGNORED_KEYS = {"disabled", "enabled", "name", "description", "gallery", "version", "dev", "icon"}
+_IGNORED_KEYS |= {"source", "faviconUrl", "required", "timeout", "connectionTimeout"}
+_IGNORED_KEYS |= {"startup_timeout_sec", "startup_timeout_ms", "tool_timeout_sec"}
+_HINTS = {
+    "envFile": "; add its variables to env, as ${NAME}",
+    **dict.fromkeys(("auth", "oauth", "scopes", "oauth_resource"), "; see the oauth key"),
+}
 _TRANSPORTS: dict[str, Literal["sse", "http"] | None] = {
     "": None,
     "stdio": None,
@@ -48,301 +57,284 @@ _TRANSPORTS: dict[str, Literal["sse", "http"] | None] = {
     "streamablehttp": "http",
 }
 
-
-def variable_name(text: str) -> str:
-    name = re.sub(r"[^A-Z0-9]+", "_", text.upper()).strip("_")
-    return name if name[:1].isalpha() else f"MCP_{name}"
-
-
-class DraftServers:
-    """The servers of a policy being drafted, with their credentials replaced by variables.
-
-    `variables` maps each variable that the user must set to the key that needs it. `notes` say
-    what was renamed or left out. Neither holds a secret.
-    """
-
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder = (folder or Path()).absolute()
-        self.servers: dict[str, ServerTable] = {}
-        self.variables: dict[str, str] = {}
-        self.notes: list[str] = []
-        self._credentials: dict[str, str] = {}
-        self._required: dict[str, list[str]] = {}
-        self._reserved: set[str] = set()
-
-    def reserve(self, text: str) -> None:
-        """Never reuse a variable in `text`, or one server would get another's credential."""
-        for name in re.findall(r"\$\{(?:[a-zA-Z]+:(?!-))?([^${}:]+)", text):
-            self._reserved |= {name, variable_name(name)}
-
-    def add_url(
-        self, url: str, *, name: str | None = None, headers: Mapping[str, str] | None = None
-    ) -> None:
-        """Add an HTTP server; a path that ends in /sse means legacy SSE. Raises PolicyError."""
-        with in_file("init"):
-            if not is_http_url(url):
-                raise BadConfig((), NOT_A_URL)
-            parts = urlsplit(url)
-            labels = (parts.hostname or "").split(".")[:-1]
-            words = [each for each in labels if each not in ("mcp", "api", "www")]
-            guess = words[-1] if words and words[-1][:1].isalpha() else "tools"
-            table = ServerTable(url=url, headers=dict(headers or {}))
-            self.add(name or guess, table)
-
-    def add_command(self, command: Sequence[str], *, name: str | None = None) -> None:
-        """Add a server that runs on stdio. Raises PolicyError."""
-        with in_file("init"):
-            guess = PurePath(command[0]).stem if len(command) == 1 else "tools"
-            self.add(name or guess, ServerTable(command=tuple(command)))
-
-    def add(
-        self,
-        name: str,
-        table: ServerTable,
-        translate: Callable[[str, Key], str] = lambda text, _: text,
-    ) -> None:
-        """Add a server. `translate` rewrites another client's `${...}`. Raises BadConfig."""
-        server = self._unused_name(name)
-        self.reserve(msgspec.json.encode(table).decode())
-        needs: dict[str, str] = {}
-
-        def replace_credentials(text: str, key: Key) -> str:
-            setting = setting_name(table, key)
-            pieces, done = [], 0
-            for start, end in credential_spans(setting, text):
-                variable = self._store_credential(server, key, setting, text[start:end])
-                pieces += [translate(text[done:start], key), f"${{{variable}}}"]
-                done = end
-            cleaned = "".join([*pieces, translate(text[done:], key)])
-            for variable in required_variables(cleaned):
-                needs.setdefault(variable, dotted(("servers", server, *key)))
-            return cleaned
-
-        cleaned = map_settings(table, replace_credentials)
-        if not table.transport and re.match(r"[^?#]*/sse/?($|[?#])", table.url or ""):
-            cleaned = msgspec.structs.replace(cleaned, transport="sse")
-        build_server(server, cleaned, self.folder, None)
-        if server != name:
-            self.notes.append(f"{quoted(name)} is called {server} in the policy")
-        self.servers[server] = cleaned
-        self._required[server] = list(needs)
-        needs.pop("HOME", None)
-        self.variables = needs | self.variables
-
-    def unset(self, env: Mapping[str, str] | None = None) -> dict[str, list[str]]:
-        """The servers that cannot be reached yet, each with the variables that it lacks."""
-        known = self._env(env)
-        missing = {
-            server: [variable for variable in needs if not known.get(variable)]
-            for server, needs in self._required.items()
-        }
-        return {server: variables for server, variables in missing.items() if variables}
-
-    def policy(self, env: Mapping[str, str] | None = None) -> Policy:
-        """A policy only for listing tools: it allows none, and omits the servers in `unset`.
-
-        Raises PolicyError.
-        """
-        unset = self.unset(env)
-        servers = {name: table for name, table in self.servers.items() if name not in unset}
-        data = msgspec.json.decode(msgspec.json.encode({"servers": servers}))
-        with in_file("init"):
-            return build_policy(data, "draft", self.folder, self._env(env))
-
-    def mentions_secret(self, text: str) -> bool:
-        """Whether `text`, which came from a server, contains one of the replaced credentials."""
-        return any(value in text for value in self._credentials.values())
-
-    def _env(self, env: Mapping[str, str] | None) -> dict[str, str]:
-        return {**(os.environ if env is None else env), **self._credentials}
-
-    def _unused_name(self, name: str) -> str:
-        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name.rpartition("/")[2]).strip("_")[:60] or "tools"
-        free, number = stem, 1
-        while free in self.servers or free == CLIENT:
-            number += 1
-            free = f"{stem}_{number}"
-        return free
-
-    def _store_credential(self, server: str, key: Key, setting: str, value: str) -> str:
-        """Remember a credential under a variable that nothing else uses."""
-        if key[0] == "env" and is_secret_setting(setting):
-            stem = variable_name(setting)
-        elif is_secret_setting(setting) and setting.lower() != "authorization":
-            stem = variable_name(f"{server}_{re.sub('(?i)^x-', '', setting)}")
-        else:
-            stem = variable_name(f"{server}_{'token' if key[0] == 'headers' else 'secret'}")
-        free, number = stem, 1
-        while self._credentials.get(free, value) != value or free in self._reserved:
-            number += 1
-            free = f"{stem}_{number}"
-        self._credentials[free] = value
-        return free
+_GEMINI_FOLDERS = {".gemini", ".qwen", "gemini-cli", "GeminiCli"}
+_GEMINI_SERVER_KEYS = {"httpUrl", "includeTools", "excludeTools", "trust"}
+_GEMINI_ALLOWED = (("mcp", "allowed"), ("allowMCPServers",))
+_GEMINI_EXCLUDED = (("mcp", "excluded"), ("excludeMCPServers",))
+_GEMINI_SETTINGS = (
+    *_GEMINI_ALLOWED,
+    *_GEMINI_EXCLUDED,
+    ("security", "auth", "selectedType"),
+    ("selectedAuthType",),
+    ("contextFileName",),
+)
 
 
 def read_mcp_config(path: str | os.PathLike[str], *, folder: Path | None = None) -> DraftServers:
-    """The servers in a client's JSON file, for a policy to be saved in `folder`.
-
-    Raises PolicyError.
-    """
+    """The servers in a client's file, for a policy to be saved in `folder`. Raises PolicyError."""
     file = Path(path)
     draft = DraftServers(folder)
     with in_file(file):
-        key, servers = _find_servers(_parse(read_text(file)))
-        draft.reserve(json.dumps(servers))
+        data = parse_config(read_text(file), file.suffix)
+        key, servers = _find_servers(data)
         if len(servers) > MAX_SERVERS:
             raise BadConfig(key, f"has more than {MAX_SERVERS} servers")
-        for name, entry in servers.items():
-            if not isinstance(entry, dict):
-                raise BadConfig((*key, name), "expected an object with command or url")
-            if entry.get("disabled") is True or entry.get("enabled") is False:
-                draft.notes.append(f"{quoted(name)} is disabled, and was left out")
-            else:
-                _ServerConfig(entry, (*key, name), file.absolute().parent, draft).add_as(name)
-        if not draft.servers:
-            raise BadConfig(key, "has no server that is enabled")
+        entries = _entries(key, servers)
+        syntax = _syntax(file.absolute(), data, key, [entry for _, _, entry in entries])
+        tables, skipped = [], []
+        for name, place, entry in entries:
+            if reason := _reason_to_skip(data, name, place, entry):
+                skipped.append(reason)
+                continue
+            config = _ServerConfig(entry, place, file.absolute(), syntax, draft)
+            tables.append((name, table := config.table(), config.tool_filter()))
+            draft.reserve(table)
+        if not tables:
+            raise BadConfig(key, f"has no server that is enabled and can be read: {skipped[0]}")
+        draft.notes += skipped
+        for name, table, tools in tables:
+            draft.add(name, table, tools)
     return draft
 
 
-def _parse(text: str) -> Any:
-    # A JSON5 parser would read "C:\Users" as "C:Users". Spaces keep the line numbers right.
-    for extra in (_COMMENT, _TRAILING_COMMA):
-        text = extra.sub(lambda match: match[1] or re.sub(r"[^\n]", " ", match[0]), text)
-    try:
-        # Numbers stay as they are spelled, since they end up in a command or a variable.
-        data = json.loads(text, parse_int=str, parse_float=str)
-        json.dumps(data, ensure_ascii=False).encode()
-    except json.JSONDecodeError as error:
-        hint = ""
-        if "escape" in error.msg:
-            hint = "; double each backslash"
-        elif text[error.pos : error.pos + 1] in ("“", "”", "'"):
-            hint = "; use straight double quotes"
-        elif text.lstrip().startswith("```"):
-            hint = FENCE_HINT
-        elif not text.strip():
-            hint = "; the file is empty"
-        elif text.lstrip().startswith('"'):
-            hint = "; put { and } around it"
-        raise BadConfig((), f"is not valid JSON: {error}{hint}") from None
-    except UnicodeEncodeError:
-        raise BadConfig((), "has a \\u escape that is half a character") from None
+def _at(data: Any, key: Key) -> Any:
+    for step in key:
+        data = data.get(step) if isinstance(data, dict) else None
     return data
 
 
-def _find_servers(data: Any) -> tuple[Key, dict[str, Any]]:
-    for key in (("mcpServers",), ("servers",), ("mcp", "servers"), ("mcp.servers",)):
-        found = data
-        for step in key:
-            found = found.get(step) if isinstance(found, dict) else None
-        if found and isinstance(found, dict):
+def _find_servers(data: Any) -> tuple[Key, dict[str, Any] | list[Any]]:
+    for key in _PLACES:
+        if (found := _at(data, key)) and isinstance(found, dict | list):
             return key, found
-    entries = data.values() if isinstance(data, dict) else ()
+    entries = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
     if entries and all(isinstance(e, dict) and e.keys() & {"command", *_URL_KEYS} for e in entries):
         return (), data
-    raise BadConfig(
-        (), 'has no servers; expected an object of them under "mcpServers" or "servers"'
+    places = "mcpServers, servers, mcp_servers or context_servers"
+    raise BadConfig((), f"has no servers; expected them under {places}")
+
+
+def _entries(key: Key, servers: dict[str, Any] | list[Any]) -> list[tuple[str, Key, Any]]:
+    """Each server's name, place and settings. Continue has a list, with the name in each item."""
+    found = []
+    for step, entry in servers.items() if isinstance(servers, dict) else enumerate(servers):
+        if not isinstance(entry, dict):
+            raise BadConfig((*key, step), "expected an object with command or url")
+        name = step if isinstance(step, str) else entry.get("name")
+        found.append((name if isinstance(name, str) else "tools", (*key, step), entry))
+    return found
+
+
+def _syntax(file: Path, data: Any, key: Key, entries: list[dict[str, Any]]) -> Syntax:
+    if key in (_CODEX, _ZED) or isinstance(_at(data, key), list):
+        return "none"
+    # Gemini's file has the same form as Claude's, in which a bare `$` is text.
+    is_gemini = (
+        file.parent.name in _GEMINI_FOLDERS
+        or file.name == "gemini-extension.json"
+        or any(_at(data, setting) is not None for setting in _GEMINI_SETTINGS)
+        or any(entry.keys() & _GEMINI_SERVER_KEYS for entry in entries)
     )
+    return "bare" if is_gemini else "braces"
+
+
+def _reason_to_skip(data: Any, name: str, place: Key, entry: dict[str, Any]) -> str | None:
+    allowed, excluded = (
+        [each for key in keys for each in _names(_at(data, key), key)]
+        for keys in (_GEMINI_ALLOWED, _GEMINI_EXCLUDED)
+    )
+    turned_off = entry.get("disabled") is True or entry.get("enabled") is False
+    if turned_off or name in excluded or (allowed and name not in allowed):
+        return f"{quoted(name)} is disabled, and was left out"
+    if any(entry.get(key) for key in ("command", *_URL_KEYS)):
+        return None
+    if "uses" in entry:
+        uses = str(entry["uses"])
+        # An address may hold a credential.
+        block = quoted(uses) if re.fullmatch(r"(file://)?[\w./-]+(@[\w.]+)?", uses) else "a block"
+        return (
+            f"{dotted(place)} was left out: it uses {block}, which is defined elsewhere; "
+            "run init on that block's own file, or add its command or url"
+        )
+    if place[:1] == _ZED and ("settings" in entry or entry.get("source") == "extension"):
+        return f"{quoted(name)} was left out: a Zed extension starts it; add its command or url"
+    return None
+
+
+def _names(value: Any, key: Key) -> list[str]:
+    if value is None or (isinstance(value, list) and all(isinstance(e, str) for e in value)):
+        return value or []
+    raise BadConfig(key, "expected a list of names")
+
+
+def _project_of(file: Path) -> Path | None:
+    """The project whose settings `file` holds, which is where the client starts its servers."""
+    folder = file.parent.parent if file.parent.name == "mcpServers" else file.parent
+    if folder.name in (".vscode", ".cursor"):
+        return folder.parent
+    if folder.name in (".codex", ".zed", ".continue", ".gemini", ".qwen"):
+        # The file in the home folder applies to whichever project is open.
+        return Path.cwd() if folder.parent == Path(os.path.expanduser("~")) else folder.parent
+    return None
 
 
 class _ServerConfig:
-    """One server's entry in a client's JSON file."""
+    """One server's entry in a client's file."""
 
-    def __init__(self, entry: dict[str, Any], key: Key, home: Path, draft: DraftServers) -> None:
+    def __init__(
+        self, entry: dict[str, Any], key: Key, file: Path, syntax: Syntax, draft: DraftServers
+    ) -> None:
+        if isinstance(nested := entry.get("command"), dict):  # Zed's older form
+            rest = {name: each for name, each in nested.items() if name != "path"}
+            entry = entry | rest | {"command": nested.get("path")}
         self._entry = entry
         self._key = key
+        self._syntax = syntax
         self._draft = draft
-        self._in_workspace = home.name in (".vscode", ".cursor")
-        self._workspace = home.parent if self._in_workspace else home
-        self._env = self._texts("env")
+        self._project = _project_of(file)
+        self._workspace = self._project or file.parent
 
-    def add_as(self, name: str) -> None:
-        url = next(filter(None, (self._text(self._entry.get(k), k) for k in _URL_KEYS)), "").strip()
-        program = self._text(self._entry.get("command"), "command").strip()
+    def table(self) -> ServerTable:
+        """The server's settings, with variables as a policy writes them. Raises BadConfig."""
+        url = next(filter(None, map(self._setting, _URL_KEYS)), "")
+        program = self._setting("command")
         if bool(url) == bool(program):
             raise BadConfig(
                 self._key, "needs either command or url" + (", not both" if url else "")
             )
-        for each in sorted(self._entry.keys() - _USED_KEYS - _IGNORED_KEYS):
+        used = _SHARED_KEYS | (_REMOTE_KEYS if url else _LOCAL_KEYS)
+        for each in sorted(self._entry.keys() - used - _IGNORED_KEYS):
             self._note_left_out(each)
-        table = self._remote(url) if url else self._local(program)
-        self._draft.add(name, table, self._translate)
+        return self._remote(url) if url else self._local(program)
+
+    def tool_filter(self) -> ToolFilter:
+        # Gemini also takes `tool(arguments)` as the tool's name.
+        enabled, disabled = (
+            frozenset(
+                form
+                for key in keys
+                for name in _names(self._entry.get(key), (*self._key, key))
+                for form in (name, name.partition("(")[0])
+            )
+            for keys in (_ENABLED_TOOLS, _DISABLED_TOOLS)
+        )
+        is_limited = any(self._entry.get(key) is not None for key in _ENABLED_TOOLS)
+        return ToolFilter(enabled if is_limited else None, disabled)
 
     def _note_left_out(self, *place: str) -> None:
-        value = self._entry.get(place[0])
-        if value:
-            hints = {
-                "envFile": "; add its variables to env, as ${NAME}",
-                "auth": "; see the oauth key",
-                "oauth": "; see the oauth key",
-            }
-            note = f"{dotted((*self._key, *place))} was left out{hints.get(place[0], '')}"
+        if _at(self._entry, place):
+            note = f"{dotted((*self._key, *place))} was left out{_HINTS.get(place[0], '')}"
             self._draft.notes.append(note)
 
     def _remote(self, url: str) -> ServerTable:
-        for each in ("env", "args", "cwd"):
-            self._note_left_out(each)
-        keys = ("type", "transport", "transportType")
-        key = next((each for each in keys if self._entry.get(each)), "type")
-        kind = re.sub(r"[-_ ]", "", self._text(self._entry.get(key), key).lower())
+        key = next((each for each in _TRANSPORT_KEYS if self._entry.get(each)), "type")
+        kind = re.sub(r"[-_ ]", "", self._setting(key).lower())
         if kind not in _TRANSPORTS:
             raise BadConfig((*self._key, key), f"unknown transport{suggest(kind, ('http', 'sse'))}")
-        headers = self._texts("headers")
-        for name in list(filter(TRANSPORT_HEADER.fullmatch, headers)):
-            self._note_left_out("headers", name)
-            del headers[name]
-        return ServerTable(url=url, headers=headers, transport=_TRANSPORTS[kind])
+        for option in sorted(self._object("requestOptions").keys() - {"headers", "timeout"}):
+            self._note_left_out("requestOptions", option)
+        return ServerTable(
+            url=self._translate(url, ("url",)), headers=self._headers(), transport=_TRANSPORTS[kind]
+        )
+
+    def _headers(self) -> dict[str, str]:
+        """The headers from all the settings that give any. A later one replaces an earlier one."""
+        found: list[tuple[str, str]] = []
+        for key in _BEARER_KEYS:
+            if token := self._setting(key):
+                found.append(("Authorization", f"Bearer {self._translate(token, (key,))}"))
+        for place in (("headers",), ("http_headers",), ("requestOptions", "headers")):
+            for name, text in self._texts(*place).items():
+                if TRANSPORT_HEADER.fullmatch(name):
+                    self._note_left_out(*place, name)
+                else:
+                    found.append((name, self._translate(text, (*place, name))))
+        for name, variable in self._texts("env_http_headers").items():
+            place = ("env_http_headers", name)
+            found.append((name, self._variable(variable, place, is_secret_setting(name))))
+        if variable := self._setting("bearer_token_env_var"):
+            token = self._variable(variable, ("bearer_token_env_var",), True)
+            found.append(("Authorization", f"Bearer {token}"))
+        return dict({name.lower(): (name, value) for name, value in found}.values())
 
     def _local(self, program: str) -> ServerTable:
-        self._note_left_out("headers")
         arguments = self._entry.get("args") or []
         if not isinstance(arguments, list):
             raise BadConfig((*self._key, "args"), "expected a list, with one argument in each item")
         command = [program, *(self._text(each, "args", i) for i, each in enumerate(arguments))]
         # Cursor takes a whole command line here. A path may have spaces too, but has a slash first.
         if not arguments and re.match(r"[\w.-]+ ", program):
+            line = re.sub(r"\$\{\{ *+([\w./-]++) *+\}\}", r"${{\1}}", program)
             try:
-                command = shlex.split(program.replace("\\", "\\\\"))
+                command = shlex.split(line.replace("\\", "\\\\"))
             except ValueError:
                 raise BadConfig((*self._key, "command"), "has a quote that is not closed") from None
         cwd = self._text(self._entry.get("cwd"), "cwd")
+        env, forwarded = self._texts("env"), self._forwarded()
+        # mcp-remote and shells expand an argument's ${NAME} themselves, from the entry's env.
+        kept = {name for name, each in env.items() if each not in (f"${{{name}}}", f"${name}")}
+        kept |= forwarded.keys()
+        table = map_settings(
+            ServerTable(command=tuple(command), env=env, cwd=cwd or None),
+            lambda text, key: self._translate(text, key, kept if key[0] == "command" else ()),
+        )
+        cwd = table.cwd or ""
         elsewhere = self._workspace != self._draft.folder
-        if elsewhere and (cwd or self._in_workspace) and not re.match(r"\$\{|[A-Za-z]:", cwd):
+        if elsewhere and (cwd or self._project) and not re.match(r"\$\{|[A-Za-z]:", cwd):
             cwd = str(self._workspace / cwd)
-        return ServerTable(command=tuple(command), env=self._env, cwd=cwd or None)
+        return replace(table, env=forwarded | table.env, cwd=cwd or None)
+
+    def _forwarded(self) -> dict[str, str]:
+        """Codex's `env_vars`, which the server gets from the client's own environment."""
+        items = self._entry.get("env_vars") or []
+        if not isinstance(items, list):
+            raise BadConfig((*self._key, "env_vars"), "expected a list of names")
+        found = {}
+        for index, item in enumerate(items):
+            name = self._text(
+                item.get("name") if isinstance(item, dict) else item, "env_vars", index
+            )
+            found[name] = self._variable(name, ("env_vars", index), False)
+        return found
+
+    def _variable(self, name: str, place: Key, required: bool) -> str:
+        """A reference to a variable. Codex does without one that is unset; a secret is needed."""
+        if not is_variable_name(name) or credential_spans("value", name):
+            raise BadConfig(
+                (*self._key, *place), "expected the name of an environment variable, not its value"
+            )
+        return f"${{{name}}}" if required or is_secret_setting(name) else f"${{{name}:-}}"
+
+    def _translate(self, text: str, key: Key, kept: Collection[str] = ()) -> str:
+        result = translate(text, self._syntax, self._workspace, kept)
+        is_text = result == text.replace("${", "$${")
+        if is_text and looks_like_variable(text) and not any(name in text for name in kept):
+            self._draft.notes.append(
+                f"{dotted((*self._key, *key))} has a $ that was read as text; "
+                "if it is a variable, write ${NAME} in the policy"
+            )
+        return result
+
+    def _setting(self, key: str) -> str:
+        return self._text(self._entry.get(key), key).strip()
 
     def _text(self, value: Any, *place: str | int) -> str:
         if isinstance(value, bool):
             return json.dumps(value)
         if value is None or isinstance(value, str):
             return value or ""
-        raise BadConfig((*self._key, *place), "expected a string")
+        hint = "" if isinstance(value, list | dict) else "; put it in quotes"
+        raise BadConfig((*self._key, *place), f"expected a string{hint}")
 
-    def _texts(self, key: str) -> dict[str, str]:
-        table = self._entry.get(key) or {}
-        if not isinstance(table, dict):
-            raise BadConfig((*self._key, key), "expected an object of names and values")
-        return {n: self._text(each, key, n) for n, each in table.items() if each is not None}
+    def _object(self, *place: str) -> dict[str, Any]:
+        table = _at(self._entry, place) or {}
+        # A name such as `KEY=value` or YAML's `{KEY:value}` has the value in it, so is not quoted.
+        if not isinstance(table, dict) or any(
+            re.search("=|: " if each is not None else "[=:]", name) for name, each in table.items()
+        ):
+            raise BadConfig((*self._key, *place), "expected an object of names and values")
+        return table
 
-    def _translate(self, text: str, key: Key) -> str:
-        return _REFERENCE.sub(lambda match: self._reference(match, key), text)
-
-    def _reference(self, match: re.Match[str], key: Key) -> str:
-        inner = match[1] or ""
-        editor_variables = {
-            "workspaceFolder": str(self._workspace),
-            "workspaceRoot": str(self._workspace),
-            "workspaceFolderBasename": self._workspace.name,
-            "userHome": "${HOME}",
-            "pathSeparator": os.sep,
-            "/": os.sep,
-        }
-        if inner in editor_variables:
-            return editor_variables[inner]
-        if variable := re.fullmatch(r"(env:)?([A-Za-z_][A-Za-z0-9_]*(?::-.*)?)", inner):
-            # mcp-remote and shells expand an argument's ${NAME} themselves, from the entry's env.
-            is_literal = key[0] == "command" and self._env.get(inner, match[0]) != match[0]
-            return f"${match[0]}" if is_literal else f"${{{variable[2]}}}"
-        if prompt := re.fullmatch(r"(?:env|input|config|command|workspaceFolder):(.+)", inner):
-            return f"${{{variable_name(prompt[1])}}}"
-        return f"${match[0]}"
+    def _texts(self, *place: str) -> dict[str, str]:
+        items = self._object(*place).items()
+        return {name: self._text(each, *place, name) for name, each in items if each is not None}

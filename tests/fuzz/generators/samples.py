@@ -61,6 +61,10 @@ MCP_CONFIG = Samples(
             },
         ),
         '// note\n{"a b": {"command": "uv run \\"x y\\"", "cwd": "${workspaceFolder}",},}',
+        '{"context_servers": {"a": {"command": {"path": "x", "args": ["$A"]}}}}',
+        '{"mcpServers": {"a": {"httpUrl": "http://h/$A", "includeTools": ["b"]}}}',
+        '[mcp_servers.a]\ncommand = "x"\nenv_vars = ["A"]\ndisabled_tools = ["b"]\n',
+        "mcpServers:\n- &a\n  url: http://h\n  apiKey: ${{ secrets.A }}\n- <<: *a\n- uses: a/b\n",
     ],
     [*_keys("url command args env cwd headers disabled"), "${input:", "${env:", "}", "/*", "*/"],
 )
