@@ -42,7 +42,7 @@ test-postgres: runtime
 
 test-node: runtime
 	cd tests/node && npm install --no-package-lock --no-audit --no-fund --ignore-scripts
-	$(PYTEST) -q -m node
+	.ci/node $(PYTEST) -q -m node
 
 test-browser: runtime
 	$(PYTEST) -q -m browser
