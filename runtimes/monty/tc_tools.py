@@ -51,13 +51,16 @@ class Tool:
 
 
 class CallTool(Tool):
-    def __call__(self, name=None, arguments=None, /, **keywords):
+    def __call__(self, /, *args, **keywords):
+        # Not named parameters: Monty would refuse a tool's own keyword `name`.
+        name, arguments = (*args, None, None)[:2]
         if name is None:
             name = keywords.pop("name", None)
         if arguments is None and list(keywords) == ["arguments"]:
             arguments = keywords.pop("arguments")
         tool = Tool("exact", name) if isinstance(name, str) else name
-        if type(tool) is not Tool or not (arguments is None or isinstance(arguments, dict)):
+        is_dict = arguments is None or isinstance(arguments, dict)
+        if type(tool) is not Tool or not is_dict or len(args) > 2:
             raise TypeError('call_tool takes a name and a dict: call_tool("server.tool", {"a": 1})')
         if self._tc_via == "raw":
             tool = Tool("raw", tool._tc_name)

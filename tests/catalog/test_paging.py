@@ -186,3 +186,94 @@ def test_numbers_stay_byte_exact():
 )
 def test_rows(result, expected):
     assert inspect_result(tool(), {}, result) == expected
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"issues": ROWS, "totalCount": 25},
+        {"issues": ROWS, "total": 25},
+        {"issues": ROWS, "total_issues": "25"},
+        {"issues": ROWS, "total": 25, "startAt": 0, "maxResults": 7},
+        {"data": ROWS, "meta": {"total_results": 25}},
+        {"count": 25, "results": ROWS},
+        {"totalSize": 25, "done": False, "records": ROWS},
+        {"took": 1, "hits": {"total": {"value": 25}, "hits": ROWS}},
+        {"data": {"issues": {"nodes": ROWS, "totalCount": 25}}},
+        {"value": ROWS, "@odata.nextLink": "https://example.com/more"},
+        {"items": ROWS, "incomplete_results": True},
+        {"content": "The start", "truncated": True},
+    ],
+    ids=lambda result: ",".join(result),
+)
+def test_a_result_that_shows_it_is_incomplete(result):
+    assert inspect_result(tool({"query": STR}), {}, json.dumps(result).encode()).more
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"issues": ROWS, "totalCount": 7},
+        {"issues": [], "totalCount": 25},
+        {"id": "o1", "items": ROWS, "total": 25},
+        {"order": {"id": "o1", "items": ROWS, "total": 25}},
+        {"items": ROWS, "total": 25, "currency": "EUR"},
+        {"items": ROWS, "total": 25.0},
+        {"items": [{"sku": "a", "price": 25}], "total": 25},
+        {"items": [{"sku": "a", "quantity": 5}], "total_items": 5},
+        {"values": [10, 15], "total": 25},
+        {"open": ROWS, "closed": ROWS, "total_count": 14},
+        {"columns": ["a", "b"], "total_rows": 1000},
+        {"name": "a", "tags": ["x"], "total_count": 25},
+        {"content": "All of it", "truncated": False},
+        {"name": "a", "more": True},
+    ],
+    ids=lambda result: ",".join(result),
+)
+def test_a_whole_result_with_a_total(result):
+    assert not inspect_result(tool({"query": STR}), {}, json.dumps(result).encode()).more
+
+
+@pytest.mark.parametrize(
+    ("parameters", "wrap"),
+    [
+        ({"startingAfter": STR}, lambda rows: rows),
+        ({"after_id": STR, "limit": INT}, lambda rows: {"data": rows}),
+        ({"after": STR | {"description": "Get users after this user ID"}}, lambda rows: rows),
+    ],
+)
+def test_the_last_id_where_a_page_says_nothing(parameters, wrap):
+    def serve(arguments):
+        return wrap(window(int(next(iter(arguments.values()), "r-1")[1:]) + 1)[0])
+
+    assert read_all(tool(parameters), serve)[0] == ROWS
+
+
+def test_an_after_that_may_be_a_date_is_not_given_an_id():
+    paged = tool({"after": STR, "limit": INT})
+    assert read_all(paged, lambda _: ROWS, limit=7)[0] == ROWS
+    assert inspect_result(paged, {"limit": 7}, json.dumps(ROWS).encode(), wants_all=True).more
+
+
+@pytest.mark.parametrize(
+    ("offset", "wrap"),
+    [
+        (STR, lambda rows: rows),
+        (STR, lambda rows: {"rows": rows, "total": 7}),
+        (STR | {"default": "0"}, lambda rows: {"rows": rows}),
+        (STR | {"description": "How many to skip"}, lambda rows: {"rows": rows}),
+    ],
+)
+def test_an_offset_in_text_can_still_be_a_count(offset, wrap):
+    def serve(arguments):
+        return wrap(window(int(arguments.get("offset", 0)))[0])
+
+    assert read_all(tool({"offset": offset}), serve)[0] == ROWS
+
+
+def test_an_offset_inside_next_page_is_a_cursor():
+    def serve(arguments):
+        rows, following = window(int(arguments.get("offset", "t0")[1:]))
+        return {"data": rows, "next_page": following and {"offset": f"t{following}"}}
+
+    assert read_all(tool({"offset": STR}), serve)[0] == ROWS

@@ -86,3 +86,18 @@ def test_a_pattern_with_look_ahead_is_left_to_the_server():
     assert mail.arguments(["a@b"], {}) == {"to": "a@b"}
     with pytest.raises(BadArguments, match="must be string"):
         mail.arguments([1], {})
+
+
+def test_a_required_parameter_with_a_default_may_be_left_out():
+    kind = {"type": "string", "default": "note"}
+    options = record({"kind": kind, "size": kind}, ["kind"])
+    properties = {"kind": {"$ref": "#/$defs/kind"}, "all": {"type": "array", "items": options}}
+    create = tool(schema=record(properties, ["kind"]) | {"$defs": {"kind": kind}})
+    assert "kind: str='note'" in create.signature
+    assert create.arguments([], {}) == create.arguments([None], {}) == {"kind": "note"}
+    assert create.arguments(["task", [{}]], {}) == {"kind": "task", "all": [{"kind": "note"}]}
+
+
+def test_a_default_that_its_own_type_refuses_is_not_sent():
+    with pytest.raises(BadArguments, match="needs 'kind'"):
+        tool({"kind": {"type": "string", "default": None}}, ["kind"]).arguments([], {})
