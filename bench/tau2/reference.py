@@ -64,6 +64,8 @@ async def _run(http: aiohttp.ClientSession, shop: Shop, task: Task, engine: str)
             result = msgspec.json.decode(await response.read(), type=Result)
         if result.status != "ok":
             return f"the run ended as {result.status}: {result.error}"
+        if result.warnings:
+            return f"the run gave warnings: {result.warnings}"
         return Outcome(task.id, msgspec.convert(result.result, list[Reply]), shop.changes(session))
     finally:
         shop.end(session)

@@ -116,7 +116,9 @@ class _Tour:
         async with self._client.post(path, json=body) as response:
             if response.status != 200:
                 raise DemoError(f"POST {path} answered {response.status}: {await response.text()}")
-            return msgspec.json.decode(await response.read(), type=Result)
+            result = msgspec.json.decode(await response.read(), type=Result)
+        _expect(all(notice.kind == "dry_run" for notice in result.warnings), "no warning", result)
+        return result
 
     async def _execute(self, code: str, **fields: Any) -> Result:
         return await self._post("/execute", code=code, now=NOW, **fields)
