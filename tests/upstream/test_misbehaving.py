@@ -335,3 +335,7 @@ async def test_closing_ends_calls_in_flight(kind):
             await call
         with pytest.raises(NotSent):
             await client.reply("ok")
+
+
+async def test_a_request_of_several_megabytes_arrives_whole(client):
+    assert await client.value(*say(reply('"', "x" * 2 * MIB, '"')), write=True) == "x" * 2 * MIB

@@ -76,7 +76,12 @@ async def test_results_are_plain_values(client):
     assert await client.value("blocks") == [
         {"type": "text", "mime_type": "text/plain", "text": "a chart"},
         {"type": "image", "mime_type": "image/png", "data": "iVBORw=="},
-        {"type": "resource_link", "mime_type": "text/csv", "uri": "shop://report"},
+        {
+            "type": "resource_link",
+            "mime_type": "text/csv",
+            "uri": "shop://report",
+            "name": "report",
+        },
         {"type": "resource", "mime_type": "text/plain", "text": "a note", "uri": "shop://note"},
         {"type": "resource", "mime_type": None, "data": "AAEC", "uri": "shop://blob"},
     ]
@@ -115,7 +120,7 @@ async def test_a_bad_call_leaves_other_calls_running(client):
     bystander = asyncio.create_task(client.value("slow", {"seconds": 50, "until_running": 2}))
     with pytest.raises(TooLarge):
         await client.reply("text", {"text": "x", "repeat": 2 * MIB}, max_bytes=KIB)
-    for value, why in [("\ud800", "surrogate"), ("x" * 5 * MIB, "over 1MiB"), (1e999, "JSON")]:
+    for value, why in [("\ud800", "surrogate"), ("x" * 9 * MIB, "over 8MiB"), (1e999, "JSON")]:
         with pytest.raises(NotSent, match=why):
             await client.reply("echo", {"value": value})
     with pytest.raises(NotSent, match="surrogate"):

@@ -1,6 +1,7 @@
 """Reach a server over HTTP: connections, credentials, redirects and statuses."""
 
 import contextlib
+import io
 import os
 
 import aiohttp
@@ -170,9 +171,11 @@ class Endpoint:
         async def attempt(authorization: str = "") -> aiohttp.ClientResponse:
             if authorization:
                 merged["Authorization"] = authorization
+            # aiohttp writes a file in pieces, and warns of bytes this large.
+            data = io.BytesIO(body) if body and len(body) > MIB else body
             try:
                 return await client.request(
-                    method, url, headers=merged, data=body, allow_redirects=False, proxy=self._proxy
+                    method, url, headers=merged, data=data, allow_redirects=False, proxy=self._proxy
                 )
             except ValueError:
                 raise NotSent("was not called: its URL or a header is not valid HTTP") from None
