@@ -17,7 +17,7 @@ from toolcell import Result, Toolcell
 from toolcell.engines.base import Job
 from toolcell.engines.wasm.boundary import Instance, WarmUpHost, new_linker
 from toolcell.engines.wasm.cache import load_runtime
-from toolcell.engines.wasm.guest import encode_job
+from toolcell.engines.wasm.engine import encode_job
 from toolcell.engines.wasm.settings import new_engine
 from toolcell.limits import MIB, Limits
 from toolcell.script import prepare

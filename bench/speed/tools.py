@@ -17,8 +17,7 @@ from toolcell.limits import GIB
 from toolcell.masking import Masker
 from toolcell.upstream.connection import Connection
 from toolcell.upstream.handshake import handshake
-from toolcell.upstream.http import Endpoint
-from toolcell.upstream.streamable import StreamableConnection
+from toolcell.upstream.http import Endpoint, StreamableConnection
 
 _OURS, _THEIRS = ("execute_python", jobs.OURS), ("execute", jobs.FASTMCP)
 _FURTHER = 100

@@ -22,7 +22,6 @@ from toolcell.upstream import (
     Unanswered,
     handshake,
     messages,
-    server_client,
     upstreams,
 )
 
@@ -217,7 +216,7 @@ async def test_a_server_that_hangs_is_replaced(monkeypatch):
             for each in set(psutil.Process().children()) - before
             if each.cmdline()[-1:] == [rogue.__file__]
         )
-        monkeypatch.setattr(server_client, "LIST_TIMEOUT", 0.2)
+        monkeypatch.setattr(upstreams, "LIST_TIMEOUT", 0.2)
         child.suspend()
         await until(lambda: client.upstreams.down)
         monkeypatch.undo()

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from tests.servers import rogue
 from tests.upstream.connected import connected
-from toolcell.upstream import Unanswered, server_client
+from toolcell.upstream import Unanswered, upstreams
 
 ON_THE_SDK = """
 from mcp import types
@@ -84,7 +84,7 @@ async def test_a_read_waits_and_goes_on_from_its_state():
 
 
 async def test_a_call_that_never_finishes_is_given_up(monkeypatch):
-    monkeypatch.setattr(server_client, "MAX_CONTINUATIONS", 2)
+    monkeypatch.setattr(upstreams, "MAX_CONTINUATIONS", 2)
     async with answering(again("s")) as (client, calls):
         with pytest.raises(Unanswered, match="not finished the call after 2 requests"):
             await client.reply("ok", write=True)

@@ -6,7 +6,7 @@ from aiohttp import web
 from tests.servers import rogue
 from tests.upstream.connected import connected
 from toolcell.sse import SseParser
-from toolcell.upstream import Unanswered, streamable
+from toolcell.upstream import Unanswered, http
 
 OPENING = "id: e1\nretry: 1\ndata:\n\n"
 REPLY = 'data: {"id":$ID,\ndata: "result":{"structuredContent":7}}\n\n'
@@ -67,7 +67,7 @@ def test_the_last_id_and_the_wait_outlast_a_break():
 
 async def test_a_stream_with_no_whole_event_is_not_resumed():
     outcome, resumed = await write("id: e1\ndata:", REPLY)
-    assert (str(outcome), resumed) == (f"server 'rogue' {streamable._BROKEN}", [])
+    assert (str(outcome), resumed) == (f"server 'rogue' {http._BROKEN}", [])
 
 
 @pytest.mark.parametrize("status", [409, 429, 502, 503])
@@ -91,7 +91,7 @@ async def test_a_busy_server_is_asked_to_resume_again(status):
 async def test_a_resume_that_fails_says_why_and_leaves_the_write_in_doubt(
     answer, why, tries, monkeypatch
 ):
-    monkeypatch.setattr(streamable, "MAX_STALLED_RESUMES", 3)
+    monkeypatch.setattr(http, "MAX_STALLED_RESUMES", 3)
     outcome, resumed = await write(OPENING, answer)
     assert why in str(outcome)
     assert resumed == ["e1"] * tries

@@ -10,7 +10,7 @@ from tests.servers import rogue
 from tests.upstream.connected import SECRET, connected
 from tests.waiting import until
 from toolcell.retry_after import read_retry_after
-from toolcell.upstream import NotSent, Unanswered, UpstreamError, connection, retries
+from toolcell.upstream import NotSent, Unanswered, UpstreamError, connection
 
 NOON = "Sat, 01 Jan 2000 12:00:00 GMT"
 each_status = pytest.mark.parametrize("status", [429, 503])
@@ -122,14 +122,13 @@ async def test_a_read_waits_for_a_refused_handshake(limited, method):
 
 
 async def test_a_very_long_wait_delays_reconnecting_only_up_to_a_bound(limited, monkeypatch):
-    for module in (connection, retries):
-        monkeypatch.setattr(module, "MAX_RETRY_AFTER", 0.01)
+    monkeypatch.setattr(connection, "MAX_RETRY_AFTER", 0.01)
     async with limited(Limiter(wait="86400", refuse={"initialize": 2})) as client:
         await until(lambda: client.upstreams.listings)
 
 
 def test_background_work_waits_as_asked_and_with_jitter():
-    pauses = {retries.pause_after(NotSent(retry_after=7), 2) for _ in range(20)}
+    pauses = {connection.pause_after(NotSent(retry_after=7), 2) for _ in range(20)}
     assert len(pauses) > 1
     assert all(8 <= pause <= 9 for pause in pauses)
 

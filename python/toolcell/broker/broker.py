@@ -259,7 +259,7 @@ class Broker:
                 with contextlib.suppress(BadArguments):  # The next call reports it.
                     following = tool.arguments([], paging.split_options(tool, keywords)[0])
                     found = replace(found, following=following, more=True, total=None)
-        self._budget.note_paging(call, arguments, found, tool.controls.size_asked(arguments))
+        self._budget.note_paging(call, arguments, found)
         return value if paged else reply.raw or value
 
     # Deciding.

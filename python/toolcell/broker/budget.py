@@ -92,14 +92,12 @@ class Budget:
         if usage.rows_read > self._limits.rows:
             raise RunEnded(over_limit("rows", self._limits, call.line))
 
-    def note_paging(
-        self, call: Call, arguments: Mapping[str, Any], found: ResultInfo, size: int | None
-    ) -> None:
+    def note_paging(self, call: Call, arguments: Mapping[str, Any], found: ResultInfo) -> None:
         """Mark this call's page as read, and the page that follows it as unread."""
         unread = self._journal.unread
         # With no known way to page, a later call continues this one if only its numbers differ.
         query = {name: value for name, value in arguments.items() if type(value) is not int}
-        rows = found.rows
+        rows, size = found.rows, found.size
         for index, page in enumerate(unread):
             if (page.server, page.tool) == (call.server, call.tool) and all(
                 name in arguments and arguments[name] == value

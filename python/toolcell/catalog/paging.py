@@ -9,10 +9,11 @@ from urllib.parse import parse_qsl
 import msgspec
 from msgspec import Raw, Struct
 
-from toolcell.catalog import pages
+from toolcell import replies
 from toolcell.catalog.names import fold, plain, quoted
-from toolcell.catalog.pages import Members, PagingParameter, whole_number
+from toolcell.catalog.paging_parameters import PagingParameter
 from toolcell.catalog.tool import Tool
+from toolcell.replies import Members, whole_number
 
 # The options of `paginate` that name a key of the result, then those that name a parameter.
 _NAMES = ("items_key", "next_key", "more_key", "cursor_param", "page_param", "offset_param")
@@ -40,6 +41,8 @@ class ResultInfo(Struct, frozen=True):
     """Whether the result shows that there is more, even if the tool has no way to ask for it."""
     total: int | None = None
     """The rows in all, where nothing else showed that there is more."""
+    size: int | None = None
+    """The page size that the call asked for, where there is more."""
 
 
 class _PreviousPage(Struct, frozen=True, array_like=True):
@@ -146,8 +149,8 @@ class _Page:
         if not self.rows or not (is_id or name in _AFTER_AN_ID):
             return None
         value = self.metadata.get("last_id")
-        if value is None and pages.is_object(last := pages.elements(self.items)[-1]):
-            item = pages.members(last)
+        if value is None and replies.is_object(last := replies.elements(self.items)[-1]):
+            item = replies.members(last)
             value = next((msgspec.json.decode(item[key]) for key in _ID_KEYS if key in item), None)
         if value is None:
             return None
@@ -214,7 +217,7 @@ def _is_cursor(value: object) -> bool:
 
 
 def _with_meta(metadata: dict[str, Any], meta: bytes) -> dict[str, Any]:
-    said = pages.read_meta(meta)
+    said = replies.read_meta(meta)
     return said | {k: v for k, v in metadata.items() if v is not None or k not in said}
 
 
@@ -247,23 +250,28 @@ def inspect_result(
     """
     controls, opening = tool.controls, result[:1] if result[:1].strip() else result.lstrip()[:1]
     try:
-        levels = pages.unwrap(pages.members(result)) if opening == b"{" else [{}]
+        levels = replies.unwrap(replies.members(result)) if opening == b"{" else [{}]
         paged = levels if controls.any else levels[:1]
-        is_bare, has_list = opening == b"[", opening == b"[" or bool(pages.lists_of(paged[-1]))
-        items, rows = (result, pages.count(result)) if is_bare else _longest_list(paged[-1])
+        is_bare, has_list = opening == b"[", opening == b"[" or bool(replies.lists_of(paged[-1]))
+        items, rows = (result, replies.count(result)) if is_bare else _longest_list(paged[-1])
         direct = rows if len(paged) == 1 else max(rows, _longest_list(paged[0])[1])
-        has_rows = has_list or bool(pages.lists_of(levels[-1]))
-        metadata = _with_meta(pages.read_metadata(levels) if has_rows or controls.any else {}, meta)
+        has_rows = has_list or bool(replies.lists_of(levels[-1]))
+        metadata = _with_meta(
+            replies.read_metadata(levels) if has_rows or controls.any else {}, meta
+        )
         page = _Page(tool, arguments, metadata, items, rows, {}, is_bare=is_bare)
         step, total = page.step(), None
-        more = bool(step.more) or (not step.following and pages.is_cut(levels))
+        more = bool(step.more) or (not step.following and replies.is_cut(levels))
         if step.more is None and not more:
             if not any(c and c.read(arguments) for c in (page.cursor, page.page, page.offset)):
-                total = pages.stated_total(levels, has_paging=controls.any or bool(controls.size))
-            more = bool(total) or pages.is_cut(levels) or _is_full(page, step, wants_all)
+                total = replies.stated_total(levels, has_paging=controls.any or bool(controls.size))
+            more = bool(total) or replies.is_cut(levels) or _is_full(page, step, wants_all)
         is_page = more or (controls.any and (has_list or bool(metadata)))
-        return ResultInfo(direct, is_page, step.following if more else None, more, total)
-    except pages.UNREADABLE:
+        if not more:
+            return ResultInfo(direct, is_page)
+        size = controls.size_asked(arguments)
+        return ResultInfo(direct, is_page, step.following, more, total, size)
+    except replies.UNREADABLE:
         # No list has more items than this, so a result cannot hide from the limit on rows.
         return ResultInfo(result.count(b",") + 1)
 
@@ -276,15 +284,20 @@ def _is_full(page: _Page, step: _NextPage, wants_all: bool) -> bool:
     if wants_all:
         return not step.following and page.rows == controls.size_of(page.arguments)
     # A script that chose the size may want no more than that.
-    chose_size = controls.size_asked(page.arguments) is not None
-    return bool(step.following) and not chose_size and page.rows == controls.size_of(page.arguments)
+    if not step.following or controls.size_asked(page.arguments) is not None:
+        return False
+    return page.rows == controls.size_of(page.arguments)
 
 
 def _longest_list(level: Members) -> tuple[Raw | bytes, int]:
     items: Raw | bytes = b"[]"
     rows = 0
     for raw in level.values():
-        if len(raw) > 2 * rows + 2 and pages.is_list(raw) and (found := pages.count(raw)) > rows:
+        if (
+            len(raw) > 2 * rows + 2
+            and replies.is_list(raw)
+            and (found := replies.count(raw)) > rows
+        ):
             items, rows = raw, found
     return items, rows
 
@@ -316,16 +329,16 @@ def _value_at(top: Members, path: str) -> Raw | None:
     found = None
     for step in path.split(".")[:8]:
         if found is not None:
-            top = pages.members(found) if pages.is_object(found) else {}
+            top = replies.members(found) if replies.is_object(found) else {}
         if (found := top.get(step)) is None:
             break
     return found
 
 
 def _items(tool: Tool, level: Members, metadata: Mapping[str, Any]) -> Raw | bytes:
-    lists = pages.lists_of(level, extras=False) or pages.lists_of(level)
+    lists = replies.lists_of(level, extras=False) or replies.lists_of(level)
     if len(lists) > 1:
-        known = sorted(lists.keys() & pages.ITEM_KEYS.keys(), key=pages.ITEM_KEYS.__getitem__)
+        known = sorted(lists.keys() & replies.ITEM_KEYS.keys(), key=replies.ITEM_KEYS.__getitem__)
         keys = known[:1] or [key for key in lists if fold(key).rstrip("s") in fold(tool.name)]
         if len(keys) != 1:
             choices = " or ".join(map(quoted, [*lists][:5]))
@@ -346,11 +359,13 @@ def _read_page(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[R
         return (b"[]" if result == b"null" else result), {}
     if not result.startswith(b"{"):
         raise PagingError(f"paginate: {tool.call_name} returned no list; call it directly")
-    levels = pages.unwrap(top := pages.members(result))
+    levels = replies.unwrap(top := replies.members(result))
     path = options.get("items_key", "")
-    if (parent := _value_at(top, path.rpartition(".")[0])) is not None and pages.is_object(parent):
-        levels = [top, pages.members(parent)]
-    metadata = pages.read_metadata(levels)
+    if (parent := _value_at(top, path.rpartition(".")[0])) is not None and replies.is_object(
+        parent
+    ):
+        levels = [top, replies.members(parent)]
+    metadata = replies.read_metadata(levels)
     for option, role in (("next_key", "cursor"), ("more_key", "more")):
         if option in options:
             raw = _value_at(top, options[option])
@@ -367,7 +382,7 @@ def _read_page(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[R
     items = _value_at(top, path)
     if items == Raw(b"null") or (items is None and _PREVIOUS in options):
         return b"[]", metadata
-    if items is None or not pages.is_list(items):
+    if items is None or not replies.is_list(items):
         raise PagingError(f"paginate: the result has no list at {quoted(path)}")
     return items, metadata
 
@@ -386,7 +401,7 @@ def split_page(
     try:
         checked = _checked_options(options)
         items, metadata = _read_page(tool, result, checked)
-        rows, is_bare = pages.count(items), result.lstrip().startswith(b"[")
+        rows, is_bare = replies.count(items), result.lstrip().startswith(b"[")
         # What `_meta` says counts unless it gives no way to go on. Then the run gets a warning.
         for said in (_with_meta(metadata, meta), metadata):
             page = _Page(tool, arguments, said, items, rows, checked, is_bare=is_bare)
@@ -394,7 +409,7 @@ def split_page(
                 break
         keywords = None if options.get("max_pages") == 1 else _next_call(tool, page, step, options)
         return b"".join((b"[", items, b",", msgspec.json.encode(keywords), b"]"))
-    except pages.UNREADABLE as error:
+    except replies.UNREADABLE as error:
         raise PagingError(f"paginate: cannot read this page: {plain(str(error), 100)}") from None
 
 

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from toolcell.catalog.names import words
-from toolcell.catalog.pages import UNREADABLE, members
+from toolcell.replies import UNREADABLE, members
 
 _WIDTH = 400
 _MAX_KEYS = 24

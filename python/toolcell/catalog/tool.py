@@ -13,7 +13,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from toolcell.catalog.names import MAX_NAME, PythonNames, closest, plain, quoted
-from toolcell.catalog.pages import PagingParameters
+from toolcell.catalog.paging_parameters import PagingParameters
 from toolcell.catalog.schemas import BadSchema, Schema, SchemaChecker, object_at
 from toolcell.catalog.types import ANY, Type, TypeReader, flatten, literal, required_names, show
 from toolcell.contract import Access, Skill, ToolSpec

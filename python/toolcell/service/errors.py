@@ -14,7 +14,7 @@ from toolcell.contract import Error
 from toolcell.engines.base import Failure
 from toolcell.limits import Limits
 from toolcell.runs.journal import Journal, JournalEntry
-from toolcell.upstream.slices import beginning
+from toolcell.upstream.results import beginning
 
 _MAX_MESSAGE, _MAX_HINT = 1000, 1200
 _SHAPE_ERRORS = ("KeyError", "TypeError", "AttributeError", "IndexError")

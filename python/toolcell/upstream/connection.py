@@ -1,8 +1,9 @@
-"""Connections to one server: what all transports have in common, and which tenant uses which."""
+"""What all transports have in common: requests, retries, and which tenant uses which connection."""
 
 import asyncio
 import contextlib
 import itertools
+import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
@@ -11,9 +12,18 @@ from typing import Any
 from msgspec import Struct
 
 from toolcell.limits import MIB
-from toolcell.upstream.errors import NotSent, Unreachable, Unrecognized, UpstreamError
+from toolcell.upstream.errors import (
+    ConnectionLost,
+    NotSent,
+    Unreachable,
+    Unrecognized,
+    UpstreamError,
+)
 from toolcell.upstream.messages import ANY_RESPONSE, MessageHead, MessageReader, decode, encode
-from toolcell.upstream.retries import MAX_RETRY_AFTER, pause_after
+
+MAX_WAITS = 3
+# The longest that a server's Retry-After delays listing and reconnecting.
+MAX_RETRY_AFTER = 60.0
 
 Headers = Mapping[str, str]
 # The header name for each argument (a path of keys) that a tool's schema wants in a header too.
@@ -29,6 +39,42 @@ _UNCANCELLABLE = ("initialize", "server/discover")
 _TOOLS_CHANGED = ("notifications/tools/list_changed", "notifications/subscriptions/acknowledged")
 _MAX_ANSWERS_IN_FLIGHT = 32
 _FIRST_PAUSE, _MAX_PAUSE = 0.125, 30.0
+
+
+def pause_after(error: UpstreamError | None, backoff: float) -> float:
+    """The seconds before background work tries again. Jitter keeps replicas from trying at once."""
+    asked = min(error.retry_after or 0, MAX_RETRY_AFTER) if error else 0
+    return asked + backoff * random.uniform(0.5, 1)
+
+
+async def retry_read(send: Callable[[], Awaitable[bytes]], wait_until: float = 0) -> bytes:
+    """Send a read. Retry once if its connection breaks, and once if it was already closed.
+
+    If the server asks for a wait that ends by `wait_until` (monotonic), wait and retry.
+    """
+    broken = reconnected = False
+    waits = 0
+    unanswered: UpstreamError | None = None
+    while True:
+        try:
+            return await send()
+        except UpstreamError as error:
+            if isinstance(error, ConnectionLost):
+                unanswered = error
+            remaining = wait_until - time.monotonic()
+            if (asked := error.retry_after) is not None:
+                if waits == MAX_WAITS or asked > remaining:
+                    raise type(unanswered or error)(str(error), retry_after=asked) from None
+                waits += 1
+                await asyncio.sleep(min(asked + random.uniform(0, 0.1 + asked / 10), remaining))
+            elif isinstance(error, ConnectionLost) and not broken:
+                broken = True
+            elif isinstance(error, Unreachable) and not reconnected:
+                reconnected = True
+            elif unanswered and isinstance(error, NotSent):
+                raise unanswered from None
+            else:
+                raise
 
 
 class RpcRequest(Struct, frozen=True):

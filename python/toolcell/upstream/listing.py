@@ -12,7 +12,7 @@ from msgspec import UNSET, Raw, Struct
 from toolcell.contract import MAX_NESTING, ToolSpec, nests_deeper
 from toolcell.limits import MIB, show_size
 from toolcell.masking import Masker
-from toolcell.upstream.connection import Connection, Mirrored
+from toolcell.upstream.connection import Connection, Mirrored, retry_read
 from toolcell.upstream.errors import (
     ConnectionLost,
     RateLimited,
@@ -22,7 +22,6 @@ from toolcell.upstream.errors import (
     UpstreamError,
 )
 from toolcell.upstream.messages import RpcResponse, decode, result_of
-from toolcell.upstream.retries import retry_read
 
 MAX_TOOLS = 10_000
 MAX_PAGES = 1000

@@ -1,23 +1,72 @@
-"""Turn a tool's reply into the JSON that a script sees, without building its values."""
+"""Turn a tool's reply into the JSON that a script sees, without building its values.
+
+A parser holds the interpreter's lock for a whole call, so a worker thread alone would not keep the
+event loop running. A large text is therefore read in slices, and the lock is released between them.
+"""
 
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
 from toolcell import replies
+from toolcell.limits import KIB
 from toolcell.masking import Masker
 from toolcell.upstream.errors import Unanswered
 from toolcell.upstream.messages import RpcResponse, decode, result_of
-from toolcell.upstream.slices import SLICE, beginning, is_long_list, unescape
+
+SLICE = 256 * KIB
+
+_STRING = msgspec.json.Decoder(str)
+_RAW = msgspec.json.Decoder(Raw)
+_COMMA = re.compile(rb"(?=,)")
+_BETWEEN_OBJECTS = re.compile(rb"\}(?=,\s{0,16}\{)")
 
 MAX_ERROR = 4000
 
 _MAX_TEXT_BLOCKS = 100
 _NULL = b"null"
 _CONTAINER = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*(?=[\[{])")
+
+
+def _slices(data: memoryview, boundary: re.Pattern[bytes]) -> Iterator[bytes]:
+    """The parts of `data`, without the comma that follows each chosen boundary."""
+    start = 0
+    while match := boundary.search(data, start + SLICE, start + 2 * SLICE):
+        yield bytes(data[start : match.end()])
+        start = match.end() + 1
+        time.sleep(0)
+    yield bytes(data[start:])
+
+
+def unescape(string: Raw) -> bytes:
+    """The UTF-8 text of a well-formed JSON string. No escape or character contains a comma."""
+    parts = _slices(memoryview(string)[1:-1], _COMMA)
+    return b",".join(_STRING.decode(b'"%b"' % part).encode() for part in parts)
+
+
+def beginning(string: Raw) -> str:
+    """The first slice of a well-formed JSON string, as text."""
+    return _STRING.decode(b'"%b"' % next(_slices(memoryview(string)[1:-1], _COMMA)))
+
+
+def is_long_list(text: bytes) -> bool:
+    """Whether this UTF-8 is a well-formed JSON array of many objects. False means unknown.
+
+    If every slice parses as a list of items, so does the whole. A cut anywhere but between two
+    items gives a slice that does not parse.
+    """
+    if len(text) <= SLICE or not (text.startswith(b"[") and text.endswith(b"]")):
+        return False
+    try:
+        for part in _slices(memoryview(text)[1:-1], _BETWEEN_OBJECTS):
+            _RAW.decode(b"[%b]" % part)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 class Reply(Struct, frozen=True):
@@ -93,8 +142,6 @@ class _Wrapper(Struct, forbid_unknown_fields=True):
 _RESPONSE = msgspec.json.Decoder(RpcResponse[_CallResult])
 _RAW_RESPONSE = msgspec.json.Decoder(RpcResponse[_RawResult])
 _WRAPPER = msgspec.json.Decoder(_Wrapper)
-_RAW = msgspec.json.Decoder(Raw)
-_STRING = msgspec.json.Decoder(str)
 
 
 def _first_byte(value: Raw) -> bytes:
