@@ -94,6 +94,18 @@ def test_content_that_the_structured_value_lacks(texts):
         "Request failed with status code 400",
         "Order #W1 not found",
         "Invalid API key",
+        "Error in search_pages: bad filter",
+        "Error(404): gone",
+        "ENOENT: no such file or directory",
+        "Missing required parameter: id",
+        "<error>no such order</error>",
+        "Failed to create the issue: " + "the field is wrong, " * 30,
+        "Request failed with status code 422: " + "the field is wrong, " * 30,
+        "{'error': \"it's gone\", 'ok': False}",
+        {"id": "e1", "object": "error"},
+        {"data": {"error": "no"}},
+        {"detail": [{"loc": ["body", "id"], "msg": "Field required"}]},
+        {"success": False, "error": "no", "query": "a", "rows": [], "took": 1, "db": "b"},
         {"object": "error", "status": 400, "message": "bad id"},
         {"error": "insufficient funds", "order_id": "o1"},
         {"error": {"code": 404, "message": "gone"}},
@@ -129,7 +141,15 @@ def test_an_unmarked_error(value, write):
         "No error: done",
         "Standard error: 0.25",
         "0 tests failed",
+        "Imported 10 rows, 0 failed.",
+        "Success: 10, failed: 0",
+        "All sent, none failed",
+        "Margin of error: 3%",
         "The error was fixed",
+        "{'error': None, 'note': 'True story'}",
+        {"error": {"code": "ok", "message": "", "log_id": "a1"}},
+        {"error_code": 200},
+        {"file": "a.log", "text": "Error: disk full"},
         "ERROR: disk full\nINFO: retrying\nINFO: done",
         "Failed to launch is a film. " * 20,
         {"id": 1, "error": None},
@@ -155,7 +175,19 @@ def test_what_is_no_error(value, write):
 
 def test_a_failed_thing_is_data_to_a_read_and_an_error_to_a_write():
     refund = {"id": "re_1", "status": "failed", "error": "card declined"}
-    assert (is_error(refund), is_error(refund, write=True)) == (False, True)
+    test = {"status": "failed", "name": "test_a", "duration": 2}
+    mutation = {"data": {"orderCancel": {"userErrors": [{"message": "too late"}]}}}
+    for value in (refund, test, mutation):
+        assert (is_error(value), is_error(value, write=True)) == (False, True)
+
+
+@pytest.mark.parametrize("texts", [("Error: no", "Try another id"), ('{"error": "no"}', "Advice")])
+def test_an_error_with_advice_in_a_second_block(texts):
+    assert read(*texts).looks_like_error("get", {}, write=False)
+
+
+def test_objects_with_no_key_in_common_are_not_the_items_of_a_list():
+    assert read('{"rows": []}', '{"took": 2}').blocks is None
 
 
 def test_an_error_that_the_call_asked_for_is_data():

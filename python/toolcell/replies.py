@@ -5,6 +5,7 @@ Each rule is a guess from spelling, so it gives only a warning, a hint or a next
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -47,11 +48,13 @@ _REASONS = (
     "|unprocessable (?:entity|content)|internal server error|bad gateway|service unavailable"
     "|gateway time-?out|(?:access|permission) denied|bad credentials|rate limit(?:ed| exceeded)"
 )
-_NOT_A_FAILURE = r"(?!\s*(?:none\b|null\b|0\s*$|-?\d+\.\d))"
+_NOT_A_FAILURE = r"(?!\s*(?:none\b|null\b|0\s*(?:[,.;)]|$)|-?\d+\.\d|\d+ ?%))"
 _ERROR_OPENINGS = (
-    rf"(?:error|fatal|exception|failed|failure)\**(?:\s*[:\]!]|\s+-\s|\s*\n|\.?$){_NOT_A_FAILURE}",
+    rf"(?:error|fatal|exception|failed|failure)\**(?:\s*[:\]!>]|\s+-\s|\s*\n|\.?$){_NOT_A_FAILURE}",
     r"(?:mcp |http )?error (?:code:? )?\(?-?\d{3,5}\b(?!-)",
     r"error (?!(?:handl|report|logg|track|monitor|check)ing)(?:\w+ing|while|during|when|from)\b",
+    r"error(?: (?:in|at) [^:\n]{1,60}| ?[(\[]\w+[)\]]):",
+    r"(?-i:E(?:NOENT|ACCES|PERM|EXIST|ISDIR|NOTDIR|CONN[A-Z]+|TIMEDOUT|NOTFOUND|PIPE)):",
     r"(?:an? )?(?:\w+ )?(?:error|exception) (?:has )?occurred",
     r"(?-i:[\w.]*[a-zA-Z](?:Error|Exception))[:(]",
     rf"(?!no )(?:\w+ ){{1,3}}error(?: \(\w+\))?:{_NOT_A_FAILURE}",
@@ -59,17 +62,22 @@ _ERROR_OPENINGS = (
     rf"(?:http(?:/[\d.]+)? )?[45]\d\d:? (?:{_REASONS})",
     r"http [45]\d\d\b",
 )
-# A document or a message can also open so, so these count only in a short text.
+# A document or a message can also open so, so these count only in a short text, or before a colon.
 _SHORT_ERROR_OPENINGS = (
     rf"(?:{_REASONS})(?:\s*[:.!(]|$)",
-    r"(?:failed to|unable to|could not|couldn't|no such) \w",
+    r"(?:failed to|unable to|could not|couldn't|no such|missing required) \w",
     r"invalid (?:api key|token|arguments?|parameters?|input|request|credentials|\w* ?id)\b",
-    r"(?!no |\d)(?:\S+ ){1,4}(?:failed|not found|does not exist)(?:\s*[:.!(]|$| with\b)",
+    r"(?!\d)(?:(?!(?:no|none|nothing|0) )\S+ ){1,4}(?:failed|not found|does not exist)"
+    rf"(?:\s*[:.!(]|$| with\b){_NOT_A_FAILURE}",
 )
 _SHORT = 300
+_FIRST_CLAUSE = re.compile(r"(?:[^:.\n]|\.\S){1,120}:\s")
 _MARKS = re.compile(r"[\W_]{0,12}")
 _ERROR = re.compile("|".join(_ERROR_OPENINGS), re.IGNORECASE)
 _SHORT_ERROR = re.compile("|".join(_SHORT_ERROR_OPENINGS), re.IGNORECASE)
+_TRANSIENT = re.compile(
+    r"(?i)rate.?limit|too many|time.?out|timed out|unavailable|try again|connect|\b(?:429|5\d\d)\b"
+)
 _LOG_LINE = re.compile(r"^\W?(?:ERROR|WARN|WARNING|INFO|DEBUG|FATAL)\b", re.MULTILINE)
 
 
@@ -79,7 +87,13 @@ def text_is_error(text: str) -> bool:
     if marks is None or {*marks[0]} & {*"{\"'"} or len(_LOG_LINE.findall(text)) > 1:
         return False
     opening = text[marks.end() :][: _SHORT + 1]
-    return bool(_ERROR.match(opening) or (len(opening) <= _SHORT and _SHORT_ERROR.match(opening)))
+    is_short = len(opening) <= _SHORT or _FIRST_CLAUSE.match(opening)
+    return bool(_ERROR.match(opening) or (is_short and _SHORT_ERROR.match(opening)))
+
+
+def is_transient(error: str) -> bool:
+    """Whether an error message tells of a busy or broken server, rather than of a wrong request."""
+    return _TRANSIENT.search(error) is not None
 
 
 # Errors in an object. Keys are compared without case or separators.
@@ -91,30 +105,35 @@ def _keys(names: str) -> frozenset[str]:
 
 _ERROR_KEYS = _keys(
     "error errors err error_message error_messages error_msg error_description error_code err_code"
-    " is_error has_error exception fault"
+    " is_error has_error exception fault user_errors"
 )
 _SUCCESS_KEYS = _keys("ok success succeeded successful is_success")
 _STATUS_KEYS = _keys("status state result outcome")
 _TYPE_KEYS = _keys("object type kind")
 _CODE_KEYS = _keys("status status_code http_status code")
-_MESSAGE_KEYS = _keys("message msg detail reason result content text output body")
+_MESSAGE_KEYS = _keys("message msg detail reason")
+_CONTENT_KEYS = _keys("result content text output body")
+_WRAPPER_KEYS = _keys("result data response body")
 _FAILED = frozenset({"error", "errored", "fail", "failed", "failure"})
-_NO_ERROR = frozenset({"", "0", "none", "null", "false", "ok", "success", "no error"})
+_NO_ERROR = frozenset({"", "0", "200", "none", "null", "false", "ok", "success", "no error"})
 # An object with one of these, or with many keys of its own, is a stored thing or a log row. If it
 # holds an error, that is its data.
 _RECORD_KEYS = _keys("id uuid gid level severity created_at")
 _ENVELOPE_KEYS = (
-    _keys("title details data hint request_id trace_id timestamp path instance documentation_url")
+    _keys("title details hint request_id trace_id timestamp path instance documentation_url")
     | _ERROR_KEYS
     | _SUCCESS_KEYS
     | _STATUS_KEYS
     | _TYPE_KEYS
     | _CODE_KEYS
     | _MESSAGE_KEYS
+    | _CONTENT_KEYS
+    | _WRAPPER_KEYS
 )
 _MAX_OWN_KEYS = 3
 _MAX_ERROR_SIZE = 64 * 1024
 _SEPARATORS = re.compile(r"[-_ ]")
+_PYTHON_TOKEN = re.compile(r"""'((?:[^'\\]|\\.)*+)'|"(?:[^"\\]|\\.)*+"|True|False|None""")
 
 
 def _word(value: object) -> str | None:
@@ -128,55 +147,85 @@ def _is_error_code(value: object) -> bool:
 
 def _holds_error(key: str, value: Any) -> bool:
     if type(value) in (int, float):  # Otherwise a count, or a margin of error.
-        return bool(value) if key.endswith("code") else key == "error" and _is_error_code(value)
+        if key.endswith("code"):
+            return value not in (0, 200)
+        return key == "error" and _is_error_code(value)
+    if isinstance(value, dict) and _word(value.get("code")) in ("ok", "success"):
+        return False
     parts = value.values() if isinstance(value, dict) else [value]
     return any(part and _word(part) not in _NO_ERROR for part in parts)
 
 
-def _says_it_failed(key: str, value: Any) -> bool:
-    return (
-        (key in _ERROR_KEYS and _holds_error(key, value))
-        or (key in _SUCCESS_KEYS and (value is False or _word(value) == "false"))
-        or (key in _STATUS_KEYS and _word(value) in _FAILED)
-    )
+def _is_error_message(value: Any) -> bool:
+    if isinstance(value, list):  # As FastAPI reports wrong arguments.
+        return any(isinstance(each, dict) and each.keys() >= {"loc", "msg"} for each in value[:1])
+    return isinstance(value, str) and text_is_error(value[:4000])
 
 
-def _describes_error(key: str, value: Any, has_message: bool) -> bool:
-    return (
-        (key in _TYPE_KEYS and _word(value) == "error")
-        or (key in _CODE_KEYS and has_message and _is_error_code(value))
-        or (key in _MESSAGE_KEYS and isinstance(value, str) and text_is_error(value[:4000]))
-    )
-
-
-def json_is_error(value: bytes, arguments: Mapping[str, Any], *, write: bool) -> bool:
-    """Whether this object, or a list of only this object, reads as an error.
-
-    What it repeats from the call's `arguments` does not count.
-    """
-    try:
-        found = msgspec.json.decode(value) if len(value) <= _MAX_ERROR_SIZE else None
-    except (msgspec.DecodeError, RecursionError):
-        return False
+def _object_is_error(found: Any, arguments: Mapping[str, Any], write: bool, depth: int = 0) -> bool:
     most_own_keys = _MAX_OWN_KEYS
     if isinstance(found, list) and len(found) == 1:
         found, most_own_keys = found[0], 0
-    if not isinstance(found, dict):
+    if not isinstance(found, dict) or depth > 3:
         return False
+    keys = {_SEPARATORS.sub("", key.lower()) for key in found}
     fields = {
         _SEPARATORS.sub("", key.lower()): each
         for key, each in found.items()
         if each is not None and arguments.get(key) != each
     }
-    keys = {_SEPARATORS.sub("", key.lower()) for key in found}
-    is_record = "jsonrpc" not in keys and (
-        bool(keys & _RECORD_KEYS) or len(keys - _ENVELOPE_KEYS) > most_own_keys
-    )
+
+    def values(names: frozenset[str]) -> list[Any]:
+        return [fields[key] for key in names & fields.keys()]
+
+    has_error = any(_holds_error(key, fields[key]) for key in _ERROR_KEYS & fields.keys())
+    is_not_ok = any(each is False or _word(each) == "false" for each in values(_SUCCESS_KEYS))
+    has_failed = any(_word(each) in _FAILED for each in values(_STATUS_KEYS))
+    own_keys = keys - _ENVELOPE_KEYS
+    is_record = "jsonrpc" not in keys and not keys.isdisjoint(_RECORD_KEYS)
     # The thing that a write answers with is the one that it made, so that must not have failed.
-    if (write or not is_record) and any(_says_it_failed(*field) for field in fields.items()):
+    if (write and (has_error or is_not_ok or has_failed)) or fields.get("object") == "error":
         return True
-    has_message = not keys.isdisjoint({"message", "msg", "detail", "reason", "title"})
-    return not is_record and any(_describes_error(*field, has_message) for field in fields.items())
+    if is_record or len(own_keys) > most_own_keys:
+        return not is_record and has_error and is_not_ok
+    has_message = not keys.isdisjoint({*_MESSAGE_KEYS, "title"})
+    texts = values(_MESSAGE_KEYS if own_keys else _MESSAGE_KEYS | _CONTENT_KEYS)
+    inner = [*fields.values()] if write and len(found) == 1 else values(_WRAPPER_KEYS)
+    return (
+        has_error
+        or is_not_ok
+        or (has_failed and (has_message or not own_keys))
+        or any(_word(each) == "error" for each in values(_TYPE_KEYS))
+        or (has_message and any(map(_is_error_code, values(_CODE_KEYS))))
+        or any(map(_is_error_message, texts))
+        or any(
+            isinstance(each, dict) and _object_is_error(each, arguments, write, depth + 1)
+            for each in inner
+        )
+    )
+
+
+def _as_json(token: re.Match[str]) -> str:
+    if token[1] is not None:
+        return msgspec.json.encode(token[1]).decode()
+    return {"True": "true", "False": "false", "None": "null"}.get(token[0], token[0])
+
+
+def is_error(value: bytes, arguments: Mapping[str, Any], *, write: bool) -> bool:
+    """Whether this JSON reads as an error: a message, an object, or a list of only that object.
+
+    What it repeats from the call's `arguments` does not count.
+    """
+    try:
+        found = msgspec.json.decode(value) if len(value) <= _MAX_ERROR_SIZE else None
+        if isinstance(found, str):
+            if text_is_error(found):
+                return True
+            # JSON that was kept as text, or a Python literal.
+            found = msgspec.json.decode(_PYTHON_TOKEN.sub(_as_json, found[:4000]))
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return _object_is_error(found, arguments, write)
 
 
 def is_about_errors(tool: str) -> bool:
@@ -246,9 +295,16 @@ _PARTIAL_KEYS = {
 # A vague total counts rows only among keys like these, and if the rows hold no amounts to add up.
 _AROUND_ROWS = (
     "ok success status object kind query expand start start_at skip max_results previous took"
-    " max_score"
+    " max_score returned returned_count showing shown jql q search search_term filter message"
+    " order_by sort_by"
 )
-_AMOUNTS = re.compile(r"(?i)price|amount|cost|total|quantity|qty|count$|value|revenue|sum$|hours")
+_AMOUNTS = re.compile(
+    r"(?i)price|amount|cost|total|quantity|qty|sku|(?<!ac)count$|value|revenue|sum$|hours"
+)
+_NUMBERING = re.compile(r"(?i)(?:id|number|index|rank|position)$")
+_PAGE_LINK = re.compile(r"(?i)[?&][^=&]{0,40}(?:page|cursor|offset|after|start|skip|token)")
+_NEXT_OBJECT = re.compile(rb",\s{0,16}\{")
+_META_PREFIX = re.compile(r"^.*[/.:]|^[xX]-")
 _ITEMS = "items results data records rows nodes edges values value entries hits content"
 _EXTRAS = "errors warnings messages links included facets columns fields filters sort"
 
@@ -275,6 +331,8 @@ _CONTAINERS = ("box", "link", "echo", "page", "pages", "next_page")
 _PAGE_KEYS = {*_ROLE_OF, *_PARTIAL_ROLE_OF, *_ranks(_AROUND_ROWS), *_ranks(_EXTRAS)}
 ITEM_KEYS = _ranks(_ITEMS)
 _EXTRA_KEYS = _ranks(_EXTRAS)
+_ROWS_IF_ALONE = _ranks("messages links")
+_POSITION_KEYS = _ranks("skip offset limit page per_page page_size start_at max_results")
 
 
 def may_hold_paging(name: str) -> bool:
@@ -346,8 +404,44 @@ def read_meta(meta: bytes) -> dict[str, Any]:
     """What a reply's `_meta` says about paging. Its keys may have a prefix, as `example.com/`."""
     if meta.startswith(b"{") and len(meta) <= _MAX_METADATA:
         with contextlib.suppress(*UNREADABLE):
-            return read_metadata([{k.rpartition("/")[2]: v for k, v in members(meta).items()}])
+            top = {_META_PREFIX.sub("", key[-200:]): raw for key, raw in members(meta).items()}
+            return read_metadata(
+                [*[members(raw) for raw in top.values() if is_object(raw)][:8], top]
+            )
     return {}
+
+
+def split_list(result: bytes) -> tuple[Raw | bytes, dict[str, Any]]:
+    """An array's items, and what a last element such as `{"nextCursor": ...}` says of paging."""
+    start = max((m.start() for m in _NEXT_OBJECT.finditer(result, len(result) - 2000)), default=0)
+    try:
+        last = members(result[start + 1 : -1]) if start else {}
+    except UNREADABLE:
+        return result, {}
+    metadata = read_metadata([last]) if _PAGE_KEYS.issuperset(last) else {}
+    if metadata.keys().isdisjoint({"cursor", "more"}):
+        return result, {}
+    rest = elements(items := result[:start] + b"]")
+    return (rest[0] if len(rest) == 1 and is_list(rest[0]) else items), metadata
+
+
+def is_page(result: bytes) -> bool:
+    """Whether this is a list or an envelope around one, rather than one item that holds a list."""
+    if not result.startswith(b"{"):
+        return result.startswith(b"[")
+    levels = unwrap(members(result))
+    lists = lists_of(levels[-1])
+    keys = {key for level in levels for key, raw in level.items() if not is_object(raw)}
+    has_next = not read_metadata(levels).keys().isdisjoint({"cursor", "more"})
+    return has_next or (bool(lists) and _PAGE_KEYS.issuperset(keys - lists.keys()))
+
+
+def tells_of_next_page(metadata: Mapping[str, Any]) -> bool:
+    """Whether there is a link to another page, or this is the first of several pages."""
+    link, page = metadata.get("link"), whole_number(metadata.get("page"))
+    if isinstance(link, str) and _PAGE_LINK.search(link[:2000]):
+        return True
+    return page in (0, 1) and (whole_number(metadata.get("pages")) or 0) > 1
 
 
 def is_cut(levels: list[Members]) -> bool:
@@ -358,7 +452,9 @@ def is_cut(levels: list[Members]) -> bool:
 
 def stated_total(levels: list[Members], *, has_paging: bool) -> int | None:
     """How many rows a result says that there are in all, if that is more than it holds."""
-    lists = lists_of(levels[-1], extras=False)
+    lists = lists_of(levels[-1], extras=False) or {
+        key: raw for key, raw in lists_of(levels[-1]).items() if key in _ROWS_IF_ALONE
+    }
     own = {style: (0, "total") for key in [*lists][:4] for style in _totals_of(key)}
     metadata = read_metadata(levels, own | _PARTIAL_ROLE_OF)
     stated = metadata.get("total", metadata.get("vague"))
@@ -369,7 +465,10 @@ def stated_total(levels: list[Members], *, has_paging: bool) -> int | None:
     others = [key for key in levels[-1] if key not in lists and key not in own]
     outer = [key for level in levels[:-1] for key, raw in level.items() if not is_object(raw)]
     is_envelope = _PAGE_KEYS.issuperset([*others, *outer])
-    first = elements(max(lists.values(), key=len))[0]
+    has_paging = has_paging or not _POSITION_KEYS.keys().isdisjoint(others)
+    first = elements(rows := max(lists.values(), key=len))[0]
+    if not has_paging and _adds_up_to(rows, total):
+        return None
     if "total" in metadata:
         return total if is_envelope or is_object(first) else None
     if is_object(first):
@@ -377,6 +476,15 @@ def stated_total(levels: list[Members], *, has_paging: bool) -> int | None:
     else:
         has_amounts = memoryview(first)[0] != ord('"')
     return total if is_envelope and (has_paging or not has_amounts) else None
+
+
+def _adds_up_to(rows: Raw, total: int) -> bool:
+    """Whether `total` is the sum of a column."""
+    sums: Counter[str] = Counter()
+    for row in msgspec.json.decode(rows) if len(rows) <= _MAX_METADATA else ():
+        if isinstance(row, dict):
+            sums.update({key: value for key, value in row.items() if type(value) is int})
+    return any(each == total and not _NUMBERING.search(key) for key, each in sums.items())
 
 
 def _totals_of(key: str) -> set[str]:

@@ -146,12 +146,35 @@ async def test_paginate_reads_every_page(run, call, count):
     assert (result.result, result.error, result.warnings) == (ROWS[:count], None, [])
 
 
+@pytest.mark.parametrize("then", ["", "not a valid cursor"])
+async def test_a_last_id_that_the_tool_does_not_take_ends_with_a_warning(run, then):
+    result = await run(f"list(paginate(notes, then={then!r}))")
+    assert (result.result, kinds(result)) == (ROWS[:3], ["unread_pages"])
+
+
+async def test_a_busy_server_is_not_taken_for_the_end(run):
+    assert (await run("list(paginate(notes, then='Rate limit exceeded'))")).error.kind == "tool"
+
+
+@pytest.mark.parametrize("rule", ["", 'results = "list"'])
+@pytest.mark.parametrize("page", [ROWS, {"rows": ROWS, "next_cursor": None}, {"rows": ROWS}])
+async def test_a_page_in_one_block_is_not_taken_for_an_item(make_cell, rule, page):
+    cell = await make_cell(quirks.table(rule))
+    code = "reply(inputs['items'])\nlist(paginate(reply, inputs['page']))"
+    inputs = {"items": text(*ROWS), "page": text(page)}
+    result = await cell.execute(Request(code=code, inputs=inputs))
+    assert (result.result, result.warnings) == (ROWS, [])
+
+
 @pytest.mark.parametrize(
     ("code", "advice"),
     [
         ("issues()", "Raise its limit"),
         ("list(paginate(issues))", "Raise its limit"),
         ("issues(3)\nissues(5)", "Raise its limit"),
+        ("[issues() for _ in range(3)]", "Raise its limit"),
+        ("by_project(1)\nby_project(2, page=2)", "paginate"),
+        ("change(inputs)", "do not repeat it"),
         ("customers()", "paginate"),
         ("records()", "paginate"),
         ("events()", "paginate"),
@@ -172,6 +195,7 @@ async def test_a_partial_result_is_warned_of(run, code, advice):
     [
         "issues(3)\nissues(7)",
         "[issues(first_row=n) for n in (0, 3, 6)]",
+        "by_project(1)\nby_project(1, page=2)",
         "customers(limit=2)",
         "records(n=3)",
         "[events(), events('3'), events('6')]",

@@ -203,8 +203,16 @@ def test_rows(result, expected):
         {"value": ROWS, "@odata.nextLink": "https://example.com/more"},
         {"items": ROWS, "incomplete_results": True},
         {"content": "The start", "truncated": True},
+        {"messages": ROWS, "totalCount": 25},
+        {"issues": ROWS, "total": 25, "returned": 7, "jql": "a"},
+        {"products": [{"price": 2}], "total": 25, "skip": 0, "limit": 1},
+        {"users": [{"account": "a"}], "total": 25},
+        {"rows": [{"id": n} for n in range(5)], "total": 10},
+        {"rows": ROWS, "links": {"next": "/rows?page=2"}},
+        {"rows": ROWS, "page": 1, "total_pages": 4},
+        [ROWS, {"nextCursor": "a"}],
     ],
-    ids=lambda result: ",".join(result),
+    ids=lambda result: ",".join(map(str, result))[:40],
 )
 def test_a_result_that_shows_it_is_incomplete(result):
     assert inspect_result(tool({"query": STR}), {}, json.dumps(result).encode()).more
@@ -221,6 +229,9 @@ def test_a_result_that_shows_it_is_incomplete(result):
         {"items": ROWS, "total": 25.0},
         {"items": [{"sku": "a", "price": 25}], "total": 25},
         {"items": [{"sku": "a", "quantity": 5}], "total_items": 5},
+        {"items": [{"sku": "a"}], "total": 25},
+        {"groups": [{"label": "a", "n": 10}, {"label": "b", "n": 15}], "total": 25},
+        {"authors": ["a"], "pages": 300, "next": "/book?id=2"},
         {"values": [10, 15], "total": 25},
         {"open": ROWS, "closed": ROWS, "total_count": 14},
         {"columns": ["a", "b"], "total_rows": 1000},
@@ -260,6 +271,7 @@ def test_an_after_that_may_be_a_date_is_not_given_an_id():
     [
         (STR, lambda rows: rows),
         (STR, lambda rows: {"rows": rows, "total": 7}),
+        (STR, lambda rows: {"rows": rows}),
         (STR | {"default": "0"}, lambda rows: {"rows": rows}),
         (STR | {"description": "How many to skip"}, lambda rows: {"rows": rows}),
     ],
@@ -277,3 +289,42 @@ def test_an_offset_inside_next_page_is_a_cursor():
         return {"data": rows, "next_page": following and {"offset": f"t{following}"}}
 
     assert read_all(tool({"offset": STR}), serve)[0] == ROWS
+
+
+@pytest.mark.parametrize("blocks", [lambda rows: [rows], lambda rows: rows])
+def test_a_cursor_in_a_block_after_the_rows(blocks):
+    def serve(arguments):
+        rows, following = window(int(arguments.get("cursor", 0)))
+        return [*blocks(rows), {"nextCursor": following and str(following)}]
+
+    assert read_all(CURSOR, serve)[0] == ROWS
+
+
+@pytest.mark.parametrize(
+    "meta",
+    [{"com.example.nextCursor": "a"}, {"x-next-cursor": "a"}, {"example": {"nextCursor": "a"}}],
+)
+def test_spellings_of_a_cursor_in_meta(meta):
+    assert split_page(CURSOR, {}, b"[1]", {}, json.dumps(meta).encode()) == b'[[1],{"cursor":"a"}]'
+
+
+@pytest.mark.parametrize("meta", [b'{"more": false}', b'{"pages": 1}', b'{"next": null}'])
+def test_meta_never_ends_the_reading(meta):
+    assert json.loads(split_page(tool({"page": INT}), {}, b"[1]", {}, meta))[1]["page"] == 2
+
+
+@pytest.mark.parametrize(
+    ("paged", "warned"),
+    [
+        (tool({"since_id": STR}), True),
+        (tool({"after": STR}), True),
+        (tool({"starting_after": STR}, rules='write = ["*"]'), True),
+        (tool({"start_after": STR | {"format": "date"}}), False),
+        (tool({"before": STR | {"description": "An ISO date"}}), False),
+        (CURSOR, False),
+    ],
+)
+def test_a_bare_list_that_paginate_cannot_continue(paged, warned):
+    result = json.dumps(ROWS).encode()
+    assert json.loads(split_page(paged, {}, result, {})) == [ROWS, None]
+    assert inspect_result(paged, {}, result, wants_all=True).more == warned

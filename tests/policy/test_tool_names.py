@@ -6,12 +6,14 @@ READS = """
     get API-get-user API-retrieve-a-page browser_snapshot browser_take_screenshot git_log git_status
     git_diff_staged jira.searchIssues ListBuckets GET_ITEM s3/listObjectsV2 getHTTPStatus get_commit
     list_merge_requests slack_get_channel_history search_and_read get_settings list_updates
+    issues_list conversations_history file_view list retrieve_page
 """
 OTHERS = """
     get_or_create list_and_delete getOrCreateUser find_one_and_update search_replace get_and_frob
     frob_then_get get&frob mark_as_read set_status post_status API-post-page log_event clear_logs
     commit_diff create_snapshot git_fetch run_search query execute_query forget target_user listen
-    get_delete2 get_dеlete browser_click 2fa _
+    get_delete2 get_dеlete browser_click 2fa _ complete_task_status fix_schema rebase_history
+    rebuild_search_index redeploy_snapshot join_list leave_list mute_list
 """
 
 

@@ -66,6 +66,19 @@ def records(offset: str | None = None, n: int = 7) -> dict:
 
 
 @quirks.tool()
+def notes(starting_after: str = "", then: str = "") -> types.CallToolResult:
+    """`starting_after` takes no id: it is refused with the message `then`, or else ignored."""
+    failed = bool(starting_after and then)
+    block = types.TextContent(type="text", text=then if failed else json.dumps(ROWS[:3]))
+    return types.CallToolResult(content=[block], is_error=failed)
+
+
+@quirks.tool()
+def by_project(project_id: int, page: int = 1) -> dict:
+    return {"rows": ROWS[3 * page - 3 : 3 * page], "total_pages": 2}
+
+
+@quirks.tool()
 def events(cursor: str = "0") -> types.CallToolResult:
     end = int(cursor) + 3
     return types.CallToolResult(

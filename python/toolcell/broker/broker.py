@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from opentelemetry.trace import SpanKind
 
-from toolcell import tracing
+from toolcell import replies, tracing
 from toolcell.broker import writes
 from toolcell.broker.budget import Budget, Deadline, over_limit
 from toolcell.broker.builtin_tools import BuiltinToolError, call_builtin
@@ -38,6 +38,7 @@ _MAX_MESSAGE = 2 * KIB
 # The seconds that a script keeps for itself when a server asks a read to wait.
 _TIME_KEPT = 1.0
 
+_NO_MORE_ITEMS = b"[[],null]"
 _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, dict[str, Any] | None]).decode
 
 
@@ -192,6 +193,9 @@ class Broker:
         if reply is None:
             return
         entry.pending, call.reason = None, None
+        if self._refuses_guess(active, call, tool, reply, options):
+            call.status, entry.state, entry.value = "error", "done", _NO_MORE_ITEMS
+            return
         if reply.error is not None:
             call.status, entry.state = "error", "done"
             entry.error, entry.message = "ToolError", reply.error[:_MAX_MESSAGE]
@@ -224,6 +228,18 @@ class Broker:
             key=entry.write_key,
         )
 
+    def _refuses_guess(
+        self, active: ActiveCall, call: Call, tool: Tool, reply: Reply, options: dict[str, Any]
+    ) -> bool:
+        """Whether `paginate` guessed how to ask for this page, and the tool says that is wrong."""
+        if call.access == "write" or not (found := paging.after_wrong_guess(options)):
+            return False
+        failed = reply.error or reply.looks_like_error(tool.name, active.arguments, write=False)
+        if not failed or replies.is_transient(reply.error or reply.text):
+            return False
+        self._budget.note_paging(call, active.arguments, found)
+        return True
+
     def _check_reply(self, active: ActiveCall, call: Call, tool: Tool, reply: Reply) -> bytes:
         """Note with the call what its value does not show, and give that value."""
         if reply.looks_like_error(tool.name, active.arguments, write=call.access == "write"):
@@ -231,7 +247,13 @@ class Broker:
         if reply.has_unread_content:
             call.warnings += ("unread_content",)
         name, known = (call.server, call.tool), self._run.runtime.block_per_item
-        if tool.rule.results == "list" or (active.invocation.paged and name in known):
+        if active.invocation.paged and reply.blocks == 1:
+            may_be_item = tool.rule.results == "list" or name in known
+            if not may_be_item or replies.is_page(reply.value):
+                return reply.value
+        if tool.rule.results == "list" or (
+            active.invocation.paged and name in self._block_per_item
+        ):
             return reply.as_list()
         if not (reply.raw or call.warnings):
             active.entry.blocks = reply.blocks
@@ -254,7 +276,10 @@ class Broker:
         found = paging.inspect_result(tool, arguments, value, reply.meta, wants_all=paged)
         self._budget.count_rows(call, found.rows, page=paged or found.is_page)
         if paged:
-            value = paging.split_page(tool, arguments, value, options, reply.meta)
+            try:
+                value = paging.split_page(tool, arguments, value, options, reply.meta)
+            except paging.WrongGuess:
+                value, found = _NO_MORE_ITEMS, paging.after_wrong_guess(options) or found
             if keywords := _split_page(value)[1]:
                 with contextlib.suppress(BadArguments):  # The next call reports it.
                     following = tool.arguments([], paging.split_options(tool, keywords)[0])

@@ -7,6 +7,7 @@ from typing import Any
 
 from toolcell.catalog import Tool
 from toolcell.catalog.paging import ResultInfo
+from toolcell.catalog.paging_parameters import split_query
 from toolcell.contract import Call, Error
 from toolcell.engines.base import Stream
 from toolcell.limits import Limits, show_limit
@@ -95,23 +96,27 @@ class Budget:
     def note_paging(self, call: Call, arguments: Mapping[str, Any], found: ResultInfo) -> None:
         """Mark this call's page as read, and the page that follows it as unread."""
         unread = self._journal.unread
-        # With no known way to page, a later call continues this one if only its numbers differ.
-        query = {name: value for name, value in arguments.items() if type(value) is not int}
-        rows, size = found.rows, found.size
+        query, position = split_query(arguments)
+        read: dict[str, int] = {}
         for index, page in enumerate(unread):
-            if (page.server, page.tool) == (call.server, call.tool) and all(
-                name in arguments and arguments[name] == value
-                for name, value in page.following.items()
-            ):
-                del unread[index]
-                if not page.can_page:
-                    query, rows = page.following, rows + page.rows * (page.size == size)
+            if page.can_page:
+                is_next = all(arguments.get(key) == value for key, value in page.following.items())
+            else:
+                is_next = page.following == query
+            if is_next and (page.server, page.tool) == (call.server, call.tool):
+                read = unread.pop(index).read
                 break
-        if found.following is not None:
-            page = UnreadPage(call.server, call.tool, found.following)
+        read = read | {position: max(found.rows, read.get(position, 0))}
+        if found.following is None:
+            page = UnreadPage(call.server, call.tool, query, can_page=False, read=read)
         else:
-            page = UnreadPage(call.server, call.tool, query, can_page=False, rows=rows, size=size)
-        if found.more and not (found.total and rows >= found.total) and page not in unread:
+            # A cursor belongs to one query, but every query has a page 2.
+            is_number = all(type(value) is int for value in found.following.values())
+            page = UnreadPage(
+                call.server, call.tool, (query if is_number else {}) | found.following
+            )
+        is_all_read = found.total and sum(read.values()) >= found.total
+        if found.more and not is_all_read and page not in unread:
             unread.append(page)
 
 

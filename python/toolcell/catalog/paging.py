@@ -3,7 +3,7 @@
 import re
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import parse_qsl
 
 import msgspec
@@ -22,12 +22,19 @@ _OPTIONS = frozenset({*_NAMES, "max_pages", _PREVIOUS})
 _AFTER_AN_ID = ("startingafter", "afterid", "startafter")
 _ID_KEYS = ("id", "_id", "Id", "ID", "uuid")
 # In a parameter's description.
-_SAYS_ID = re.compile(r"(?i)\bid\b")
+_SAYS_CURSOR = re.compile(r"(?i)cursor|token|previous")
 _SAYS_NUMBER = re.compile(r"(?i)\b(?:number|numeric|integer|index|skip|0)\b")
+
+# What is sent to a parameter that may want a cursor instead, so that the tool may refuse it.
+_Guess = Literal["", "count", "id"]
 
 
 class PagingError(Exception):
     """`paginate` cannot tell where the items or the next page are."""
+
+
+class WrongGuess(PagingError):
+    """The tool ignored what `paginate` guessed, and gave its first page again."""
 
 
 class ResultInfo(Struct, frozen=True):
@@ -41,8 +48,6 @@ class ResultInfo(Struct, frozen=True):
     """Whether the result shows that there is more, even if the tool has no way to ask for it."""
     total: int | None = None
     """The rows in all, where nothing else showed that there is more."""
-    size: int | None = None
-    """The page size that the call asked for, where there is more."""
 
 
 class _PreviousPage(Struct, frozen=True, array_like=True):
@@ -51,6 +56,7 @@ class _PreviousPage(Struct, frozen=True, array_like=True):
     rows: int = 0
     checksum: int = 0
     first: int = 1
+    guess: _Guess = ""
 
 
 class _NextPage(Struct, frozen=True):
@@ -60,6 +66,7 @@ class _NextPage(Struct, frozen=True):
     following: dict[str, Any] | None = None
     counted: bool = False
     first: int = 1
+    guess: _Guess = ""
 
 
 _END = _NextPage(False)
@@ -80,6 +87,7 @@ class _Page:
         is_bare: bool,
     ) -> None:
         self.controls = controls = tool.controls
+        self.is_write = tool.rule.access == "write"
         self.is_bare = is_bare
         """The result is the list itself."""
         self.arguments, self.metadata, self.items, self.rows = arguments, metadata, items, rows
@@ -99,7 +107,7 @@ class _Page:
         step = self._by_token() or self._by_count()
         if step is None and self.cursor:
             step = self._by_last_id(self.cursor)
-        return step or _NextPage(self.more)
+        return step if step and not (step.guess and self.is_write) else _NextPage(self.more)
 
     def _by_token(self) -> _NextPage | None:
         metadata = self.metadata
@@ -145,8 +153,8 @@ class _Page:
     def _by_last_id(self, control: PagingParameter) -> _NextPage | None:
         name = fold(control.path[-1])
         # `after` is as often a date or a cursor.
-        is_id = name == "after" and (self.more or _SAYS_ID.search(control.description))
-        if not self.rows or not (is_id or name in _AFTER_AN_ID):
+        is_id = (self.more or control.takes_id) if name == "after" else name in _AFTER_AN_ID
+        if not self.rows or not is_id or (control.takes_date and not self.more):
             return None
         value = self.metadata.get("last_id")
         if value is None and replies.is_object(last := replies.elements(self.items)[-1]):
@@ -154,18 +162,21 @@ class _Page:
             value = next((msgspec.json.decode(item[key]) for key in _ID_KEYS if key in item), None)
         if value is None:
             return None
-        return _NextPage(self.more, control.set(self.arguments, value), counted=not self.more)
+        following = control.set(self.arguments, value)
+        if self.more:
+            return _NextPage(True, following)
+        is_proven = self.previous and self.previous.rows
+        return _NextPage(None, following, counted=True, guess="" if is_proven else "id")
 
-    def _offset_is_cursor(self, control: PagingParameter) -> bool:
-        """Whether an `offset` takes what a result gave, so that a result with none is the last."""
-        if (given := control.read(self.arguments)) is not None:
-            return _is_cursor(given)
-        return control.takes_only_text and not (
-            self.is_bare
+    def _may_be_cursor(self, offset: PagingParameter) -> bool:
+        """Whether nothing shows that this `offset` is a count."""
+        return offset.takes_only_text and not (
+            offset.read(self.arguments) is not None
+            or self.is_bare
             or self.more
             or not self.metadata.keys().isdisjoint({"total", "count"})
-            or whole_number(self.metadata.get("offset") or control.default) is not None
-            or _SAYS_NUMBER.search(control.description)
+            or whole_number(self.metadata.get("offset") or offset.default) is not None
+            or _SAYS_NUMBER.search(offset.description)
         )
 
     def _by_count(self) -> _NextPage | None:
@@ -176,11 +187,11 @@ class _Page:
             total = None  # it may count this page alone
         if control is None:
             return None
-        if by_offset and self._offset_is_cursor(control):
-            is_sure = control.read(self.arguments) is not None
-            return _NextPage(self.more or (False if is_sure else None))
-        if not self.rows:
+        if not self.rows or _is_cursor(control.read(self.arguments)):
             return _NextPage(self.more or False)
+        guess: _Guess = "count" if by_offset and self._may_be_cursor(control) else ""
+        if guess and _SAYS_CURSOR.search(control.description):
+            return _END
         at, more, first = whole_number(control.read(self.arguments)), self.more, 1
         if by_offset:
             position = (at or 0) + self.rows
@@ -195,7 +206,8 @@ class _Page:
                 more = self._pages_remain(position - first - 1, total)
         if more is False:
             return _END
-        return _NextPage(more, control.set(self.arguments, position), counted=True, first=first)
+        following = control.set(self.arguments, position)
+        return _NextPage(more, following, counted=True, first=first, guess=guess)
 
     def _pages_remain(self, earlier: int, total: int | None) -> bool | None:
         if (count := whole_number(self.metadata.get("pages"))) is not None:
@@ -253,40 +265,46 @@ def inspect_result(
         levels = replies.unwrap(replies.members(result)) if opening == b"{" else [{}]
         paged = levels if controls.any else levels[:1]
         is_bare, has_list = opening == b"[", opening == b"[" or bool(replies.lists_of(paged[-1]))
-        items, rows = (result, replies.count(result)) if is_bare else _longest_list(paged[-1])
+        items, said = replies.split_list(result) if is_bare else (b"", {})
+        items, rows = (items, replies.count(items)) if is_bare else _longest_list(paged[-1])
         direct = rows if len(paged) == 1 else max(rows, _longest_list(paged[0])[1])
         has_rows = has_list or bool(replies.lists_of(levels[-1]))
-        metadata = _with_meta(
-            replies.read_metadata(levels) if has_rows or controls.any else {}, meta
-        )
+        if not is_bare and (has_rows or controls.any):
+            said = replies.read_metadata(levels)
+        metadata = _with_meta(said, meta)
         page = _Page(tool, arguments, metadata, items, rows, {}, is_bare=is_bare)
         step, total = page.step(), None
         more = bool(step.more) or (not step.following and replies.is_cut(levels))
         if step.more is None and not more:
             if not any(c and c.read(arguments) for c in (page.cursor, page.page, page.offset)):
                 total = replies.stated_total(levels, has_paging=controls.any or bool(controls.size))
-            more = bool(total) or replies.is_cut(levels) or _is_full(page, step, wants_all)
+            more = bool(total) or replies.is_cut(levels) or _may_have_more(page, step, wants_all)
         is_page = more or (controls.any and (has_list or bool(metadata)))
         if not more:
             return ResultInfo(direct, is_page)
-        size = controls.size_asked(arguments)
-        return ResultInfo(direct, is_page, step.following, more, total, size)
+        return ResultInfo(direct, is_page, step.following, more, total)
     except replies.UNREADABLE:
         # No list has more items than this, so a result cannot hide from the limit on rows.
         return ResultInfo(result.count(b",") + 1)
 
 
-def _is_full(page: _Page, step: _NextPage, wants_all: bool) -> bool:
-    """Whether a page that says nothing of the rest is as long as it may be."""
-    controls = page.controls
+def _may_have_more(page: _Page, step: _NextPage, wants_all: bool) -> bool:
+    """For a page that does not say whether there is a next one."""
+    controls, size = page.controls, page.controls.size_of(page.arguments)
+    if not controls.any and replies.tells_of_next_page(page.metadata):
+        return True
     if whole_number(page.metadata.get("total")) is not None:
         return False
     if wants_all:
-        return not step.following and page.rows == controls.size_of(page.arguments)
+        if step.following or size:
+            return not step.following and page.rows == size
+        # In an envelope, a last page may leave out the cursor that `after` takes.
+        may_be_last = page.cursor and (not page.is_bare or page.cursor.read(page.arguments))
+        return bool(controls.by_row and page.rows and not may_be_last)
     # A script that chose the size may want no more than that.
-    if not step.following or controls.size_asked(page.arguments) is not None:
+    if not step.following or step.guess == "count":
         return False
-    return page.rows == controls.size_of(page.arguments)
+    return controls.size_asked(page.arguments) is None and page.rows == size
 
 
 def _longest_list(level: Members) -> tuple[Raw | bytes, int]:
@@ -356,7 +374,7 @@ def _read_page(tool: Tool, result: bytes, options: Mapping[str, Any]) -> tuple[R
     """A page's items, and what it says about paging."""
     result = result.strip()
     if result.startswith(b"[") or result == b"null":
-        return (b"[]" if result == b"null" else result), {}
+        return (b"[]", {}) if result == b"null" else replies.split_list(result)
     if not result.startswith(b"{"):
         raise PagingError(f"paginate: {tool.call_name} returned no list; call it directly")
     levels = replies.unwrap(top := replies.members(result))
@@ -402,15 +420,30 @@ def split_page(
         checked = _checked_options(options)
         items, metadata = _read_page(tool, result, checked)
         rows, is_bare = replies.count(items), result.lstrip().startswith(b"[")
-        # What `_meta` says counts unless it gives no way to go on. Then the run gets a warning.
+        # `_meta` can lead to a next page. Nothing in it ends the reading.
         for said in (_with_meta(metadata, meta), metadata):
             page = _Page(tool, arguments, said, items, rows, checked, is_bare=is_bare)
-            if (step := page.step()).following or not step.more:
+            if (step := page.step()).more and step.following:
                 break
+        before = page.previous
+        if before and before.guess and before.checksum == zlib.crc32(memoryview(items)):
+            raise WrongGuess
         keywords = None if options.get("max_pages") == 1 else _next_call(tool, page, step, options)
         return b"".join((b"[", items, b",", msgspec.json.encode(keywords), b"]"))
     except replies.UNREADABLE as error:
         raise PagingError(f"paginate: cannot read this page: {plain(str(error), 100)}") from None
+
+
+def after_wrong_guess(options: Mapping[str, Any]) -> ResultInfo | None:
+    """What it means if this call of `paginate` is refused or ignored. None if it was no guess.
+
+    An offset that is no count is a cursor, and the page before gave none, so it was the last.
+    """
+    try:
+        guess = msgspec.convert(options.get(_PREVIOUS, []), _PreviousPage).guess
+    except msgspec.ValidationError:
+        return None
+    return ResultInfo(more=guess == "id") if guess else None
 
 
 def _next_call(tool: Tool, page: _Page, step: _NextPage, options: Mapping[str, Any]) -> Any:
@@ -435,7 +468,7 @@ def _next_call(tool: Tool, page: _Page, step: _NextPage, options: Mapping[str, A
     if "max_pages" in options:
         keywords["max_pages"] -= 1
     if step.counted:
-        keywords[_PREVIOUS] = _PreviousPage(page.rows, checksum, step.first)
+        keywords[_PREVIOUS] = _PreviousPage(page.rows, checksum, step.first, step.guess)
     elif options:
         keywords[_PREVIOUS] = _PreviousPage()
     return keywords

@@ -1,5 +1,6 @@
 """The parameters of a tool that select a page, found by their names."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,13 @@ _PARAMETER_NAMES = {
     "offset": "offset skip start_at start_index start from",
     "size": "per_page page_size limit max_results max_items",
 }
+# These take the id of a row, unless they take a date.
+_BY_ROW = "starting_after after_id start_after after since_id before before_id max_id ending_before"
+_SAYS_ID = re.compile(r"(?i)\bid\b")
+_SAYS_DATE = re.compile(r"(?i)\b(?:date|(?:date)?time(?:stamp)?|ISO|RFC ?3339|YYYY)")
+# Other whole numbers that may be a page's size or position, by the words in their names.
+_LIKE_SIZE = re.compile(r"(?i)limit|size|count|max|top|take|per_?page|^num|^(?:first|last|n|k)$")
+_LIKE_POSITION = re.compile(r"(?i)offset|skip|start|page|from|row|index|position")
 
 
 class PagingParameter(Struct, frozen=True):
@@ -35,6 +43,14 @@ class PagingParameter(Struct, frozen=True):
     @property
     def takes_only_text(self) -> bool:
         return {option.text for option in self.type.options} - {"None"} == {"str"}
+
+    @property
+    def takes_id(self) -> bool:
+        return _SAYS_ID.search(self.description) is not None
+
+    @property
+    def takes_date(self) -> bool:
+        return not self.takes_id and _SAYS_DATE.search(self.description) is not None
 
     def read(self, arguments: Mapping[str, Any]) -> Any:
         """Its value in a call, or None."""
@@ -63,7 +79,8 @@ class PagingParameters:
         self.named: dict[str, PagingParameter] = {}
         for p in parameters.listed:
             first = 0 if p.schema.get("default", p.schema.get("minimum")) == 0 else 1
-            about = p.schema.get("default"), description_of(p.schema)[:1000]
+            description = f"{p.schema.get('format', '')} {description_of(p.schema)}"
+            about = p.schema.get("default"), description[:1000]
             self.named.setdefault(fold(p.wire), PagingParameter((p.wire,), p.type, first, *about))
         for p in parameters.listed:
             for field in (field for option in p.type.options for field in option.fields):
@@ -76,6 +93,9 @@ class PagingParameters:
                     )
         self.cursor, self.page, self.offset, self.size = map(self._best, _PARAMETER_NAMES)
         self.any = bool(self.cursor or self.page or self.offset)
+        by_row = (self.named.get(fold(name)) for name in _BY_ROW.split())
+        self.by_row = any(each and not each.takes_date for each in by_row)
+        """Whether the tool seems to continue from a row that the caller names."""
         if not self.any and parameters.open:
             self.cursor = PagingParameter(("cursor",))
 
@@ -97,3 +117,17 @@ class PagingParameters:
                 if not vague and not control.type.fields and control.type.text != "bool":
                     return control
         return None
+
+
+def split_query(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+    """The arguments that choose the rows, and as text those that say where among them to start."""
+    query, position = {}, []
+    for name, value in arguments.items():
+        is_number = type(value) is int and not name.lower().endswith("id")
+        if is_number and _LIKE_SIZE.search(name):
+            continue
+        if not (is_number and _LIKE_POSITION.search(name)):
+            query[name] = value
+        elif value:
+            position.append(f"{name}={value}")
+    return query, " ".join(sorted(position))

@@ -255,7 +255,9 @@ class _ArgumentFitter:
         for key in sorted(required_names(choices[0]) - value.keys()) if len(choices) == 1 else ():
             self._steps -= 1
             child = flatten(self._root, object_at(choices[0], "properties").get(key))
-            if "default" in child and self._steps > 0:
+            kinds = {kind for choice in self._alternatives([child]) for kind in _types(choice)}
+            is_usable = child.get("default") is not None or "null" in kinds
+            if "default" in child and is_usable and self._steps > 0:
                 converted[key] = child["default"]
         return converted
 

@@ -19,6 +19,14 @@ _READ_NOUNS = _words("""
     blame details exists history info log logs metadata schema screenshot snapshot stat stats
     status summary tree whoami
 """)
+# What may come before such a noun. Any other word might be a verb, as in `fix_schema`.
+_SUBJECTS = _words("""
+    account api app browser channel cluster container conversations database db device directory
+    docker file git index issue job mcp node page pod project repo server service session system
+    table take task user workspace
+""")
+# At the end of a name these may be nouns: `issues_list` reads, but `join_list` does not.
+_READ_VERBS_OR_NOUNS = _words("list view")
 _WRITE_VERBS = _words("""
     abort accept ack acknowledge activate add adjust alter append apply approve assign attach ban
     cancel checkout claim clean cleanup clear click clone close confirm consume create deactivate
@@ -55,9 +63,11 @@ def is_named_like_read(name: str) -> bool:
 def _reads(words: list[str]) -> bool:
     if not words or not _WRITE_VERBS.isdisjoint(words):
         return False
-    for word in words:
+    for before, word in zip(["", *words], words, strict=False):
         if word in _READ_VERBS:
-            return True
-        if word in _VERBS_OR_NOUNS and word not in _READ_NOUNS.intersection(words[-1:]):
+            may_be_noun = word in _READ_VERBS_OR_NOUNS and before and word == words[-1]
+            return not may_be_noun or before in _SUBJECTS or re.search("[^s]s$", before) is not None
+        forms = {word, re.sub("^(?:re|un)", "", word)} - _READ_NOUNS.intersection(words[-1:])
+        if forms & _VERBS_OR_NOUNS or forms & _WRITE_VERBS:
             return False
-    return words[-1] in _READ_NOUNS
+    return words[-1] in _READ_NOUNS and _SUBJECTS.issuperset(words[:-1])

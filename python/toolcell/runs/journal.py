@@ -64,9 +64,9 @@ class UnreadPage(Struct, frozen=True, omit_defaults=True):
     tool: str
     following: dict[str, Any]
     can_page: bool = True
-    """Whether `paginate` can read it. If not, calls with the page size `size` have read `rows`."""
-    rows: int = 0
-    size: int | None = None
+    """Whether `paginate` can read it. If not, `following` is the query."""
+    read: dict[str, int] = {}
+    """For such a query, how many rows were read from each position."""
 
 
 class Journal(Struct, kw_only=True):

@@ -28,8 +28,8 @@ _OF_REPLIES = {
 }
 _ADVICE = {
     ("looks_like_error", "read"): "Print the reply before you rely on the answer.",
-    ("looks_like_error", "write"): "The write may have failed: read its target before you report"
-    " it as done, or repeat it.",
+    ("looks_like_error", "write"): "The write may have failed: read its target before you repeat"
+    " it or report it as done.",
     ("unread_content", "read"): 'call_raw("{tool}", {{...}})["content"] has all of it.',
     ("unread_content", "write"): "Do not repeat this write; make the next one with call_raw.",
 }
@@ -109,6 +109,8 @@ def _warnings(result: Result, host: RunHost, journal: Journal) -> Iterator[Notic
         message = f"{name} has more pages than were read, so the answer may be incomplete."
         advice = "Raise its limit or narrow the query; describe_tool shows its parameters."
         advice = "paginate(tool, ...) reads them all." if can_page else advice
+        if any(c.access == "write" and f"{c.server}.{c.tool}" == name for c in result.calls):
+            advice = "It is a write: do not repeat it for the rest, but use a tool that reads."
         yield Notice("unread_pages", f"{message} {advice}")
     if calls := [entry.call for entry in host.unawaited if entry.call]:
         yield Notice("never_awaited", f"Started but never awaited: {_names(calls)}. See `calls`.")

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from toolcell import replies
 from toolcell.limits import KIB
@@ -82,6 +83,8 @@ class Reply(Struct, frozen=True):
     """Its `_meta`, as JSON."""
     blocks: int | None = None
     """How many text blocks the value was made from, if they could be the items of a list."""
+    parts: tuple[bytes, ...] = ()
+    """The values of its text blocks, if it has two or three."""
     has_unread_content: bool = False
     raw: bytes = b""
     """What `call_raw` gives, if that was asked for."""
@@ -97,9 +100,11 @@ class Reply(Struct, frozen=True):
             return False
         if (self.blocks or 0) < 2 and replies.text_is_error(self.text):
             return True
-        # Under `results = "text"`, JSON stays a string.
-        value = self.text.encode() if self.value.startswith(b'"') else self.value
-        return replies.json_is_error(value, arguments, write=write)
+        is_rows = self.blocks and self.value.startswith(b"[{") and not write
+        values = self.parts if self.parts and not is_rows else [self.value]
+        # A message may be followed by advice, while a log has one error after another.
+        first, *rest = (replies.is_error(value, arguments, write=write) for value in values)
+        return first and (write or not any(rest))
 
 
 class _Resource(Struct, rename="camel", gc=False):
@@ -200,19 +205,33 @@ def _describe(block: _ContentBlock) -> dict[str, object]:
     return {"type": block.type, "mime_type": mime_type, **present}
 
 
-def _value(result: _CallResult, wrapped: bool, parse: bool) -> tuple[bytes, int | None]:
-    """`Reply.value` and `Reply.blocks`."""
+def _value(result: _CallResult, wrapped: bool, parse: bool) -> Reply:
     if _first_byte(structured := result.structured_content) != b"n":
-        return _json_of(_unwrap(structured) if wrapped else structured, parse), None
+        return Reply(_json_of(_unwrap(structured) if wrapped else structured, parse))
     if not (blocks := result.content):
-        return _NULL, 0
+        return Reply(_NULL, blocks=0)
     if any(block.type != "text" for block in blocks):
-        return msgspec.json.encode([_describe(block) for block in blocks]), None
+        return Reply(msgspec.json.encode([_describe(block) for block in blocks]))
     values = [_json_of(block.text, parse) for block in blocks]
     if len(values) == 1:
-        return values[0], 1
-    are_alike = len({value[:1] for value in values}) == 1
-    return b"[%b]" % b",".join(values), len(values) if are_alike else None
+        return Reply(values[0], blocks=1)
+    return Reply(
+        b"[%b]" % b",".join(values),
+        blocks=len(values) if _are_alike(values) else None,
+        parts=tuple(values) if len(values) <= 3 else (),
+    )
+
+
+def _are_alike(values: list[bytes]) -> bool:
+    """Whether these could be the items of one list: one type, and for objects a shared key."""
+    if len({value[:1] for value in values}) > 1:
+        return False
+    if not values[0].startswith(b"{"):
+        return True
+    try:
+        return not replies.members(values[0]).keys().isdisjoint(replies.members(values[1]))
+    except replies.UNREADABLE:
+        return False
 
 
 def _text(result: _CallResult, value: Raw, masker: Masker) -> str:
@@ -266,16 +285,17 @@ def read_reply(
         if result.result_type == "input_required" and not result.input_requests:
             return Reply(_NULL, error, result.request_state)
     else:
-        value, blocks = _value(result, wrapped, parse)
+        reply = _value(result, wrapped, parse)
         whole = b""
         if raw:
             content = result_of(decode(frame, _RAW_RESPONSE)).content or []
             whole = masker.json(_whole(content, result.structured_content, result.meta))
-        return Reply(
-            masker.json(value),
-            text=_text(result, Raw(value), masker)[:MAX_ERROR],
+        return replace(
+            reply,
+            value=masker.json(reply.value),
+            text=_text(result, Raw(reply.value), masker)[:MAX_ERROR],
             meta=masker.json(_meta(result)),
-            blocks=blocks,
+            parts=tuple(map(masker.json, reply.parts)),
             has_unread_content=not raw and _has_unread_content(result),
             raw=whole,
         )
