@@ -429,10 +429,13 @@ def is_page(result: bytes) -> bool:
     """Whether this is a list or an envelope around one, rather than one item that holds a list."""
     if not result.startswith(b"{"):
         return result.startswith(b"[")
-    levels = unwrap(members(result))
+    try:
+        levels = unwrap(members(result))
+        has_next = not read_metadata(levels).keys().isdisjoint({"cursor", "more"})
+    except UNREADABLE:
+        return True  # Reading it as a page then reports the problem.
     lists = lists_of(levels[-1])
     keys = {key for level in levels for key, raw in level.items() if not is_object(raw)}
-    has_next = not read_metadata(levels).keys().isdisjoint({"cursor", "more"})
     return has_next or (bool(lists) and _PAGE_KEYS.issuperset(keys - lists.keys()))
 
 
