@@ -7,7 +7,7 @@ import contextlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw
@@ -75,9 +75,11 @@ _FIRST_CLAUSE = re.compile(r"(?:[^:.\n]|\.\S){1,120}:\s")
 _MARKS = re.compile(r"[\W_]{0,12}")
 _ERROR = re.compile("|".join(_ERROR_OPENINGS), re.IGNORECASE)
 _SHORT_ERROR = re.compile("|".join(_SHORT_ERROR_OPENINGS), re.IGNORECASE)
-_TRANSIENT = re.compile(
-    r"(?i)rate.?limit|too many|time.?out|timed out|unavailable|try again|connect|\b(?:429|5\d\d)\b"
+_OF_THE_SERVER = re.compile(
+    r"(?i)rate.?limit|too many|quota|time.?out|timed out|unavailable|try again|connect|internal"
+    r"|unauthori[sz]ed|forbidden|denied|expired|\b(?:40[13]|429|5\d\d)\b"
 )
+_OF_AN_ARGUMENT = re.compile(r"(?i)offset|cursor|iterator|invalid|malformed|\b(?:400|422)\b")
 _LOG_LINE = re.compile(r"^\W?(?:ERROR|WARN|WARNING|INFO|DEBUG|FATAL)\b", re.MULTILINE)
 
 
@@ -91,9 +93,11 @@ def text_is_error(text: str) -> bool:
     return bool(_ERROR.match(opening) or (is_short and _SHORT_ERROR.match(opening)))
 
 
-def is_transient(error: str) -> bool:
-    """Whether an error message tells of a busy or broken server, rather than of a wrong request."""
-    return _TRANSIENT.search(error) is not None
+def cause_of(error: str) -> Literal["server", "argument", "unknown"]:
+    """What an error message blames: the server or the access to it, or an argument."""
+    if _OF_THE_SERVER.search(error):
+        return "server"
+    return "argument" if _OF_AN_ARGUMENT.search(error) else "unknown"
 
 
 # Errors in an object. Keys are compared without case or separators.
@@ -163,7 +167,7 @@ def _is_error_message(value: Any) -> bool:
 
 
 def _object_is_error(found: Any, arguments: Mapping[str, Any], write: bool, depth: int = 0) -> bool:
-    most_own_keys = _MAX_OWN_KEYS
+    most_own_keys = 0 if depth and not write else _MAX_OWN_KEYS
     if isinstance(found, list) and len(found) == 1:
         found, most_own_keys = found[0], 0
     if not isinstance(found, dict) or depth > 3:
@@ -405,9 +409,9 @@ def read_meta(meta: bytes) -> dict[str, Any]:
     if meta.startswith(b"{") and len(meta) <= _MAX_METADATA:
         with contextlib.suppress(*UNREADABLE):
             top = {_META_PREFIX.sub("", key[-200:]): raw for key, raw in members(meta).items()}
-            return read_metadata(
-                [*[members(raw) for raw in top.values() if is_object(raw)][:8], top]
-            )
+            inner = read_metadata([members(raw) for raw in top.values() if is_object(raw)][:8])
+            sure = {role: inner[role] for role in ("cursor", "more") if role in inner}
+            return sure | read_metadata([top])
     return {}
 
 
@@ -422,13 +426,15 @@ def split_list(result: bytes) -> tuple[Raw | bytes, dict[str, Any]]:
     if metadata.keys().isdisjoint({"cursor", "more"}):
         return result, {}
     rest = elements(items := result[:start] + b"]")
+    if len(rest) == 1 and is_object(rest[0]) and is_page(bytes(rest[0])):
+        rest = [*lists_of(unwrap(members(rest[0]))[-1], extras=False).values()]
     return (rest[0] if len(rest) == 1 and is_list(rest[0]) else items), metadata
 
 
 def is_page(result: bytes) -> bool:
-    """Whether this is a list or an envelope around one, rather than one item that holds a list."""
+    """Whether this is a list of objects or an envelope around a list, rather than one item."""
     if not result.startswith(b"{"):
-        return result.startswith(b"[")
+        return re.match(rb"\[\s*[{\]]", result) is not None
     try:
         levels = unwrap(members(result))
         has_next = not read_metadata(levels).keys().isdisjoint({"cursor", "more"})

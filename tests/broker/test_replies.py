@@ -152,8 +152,22 @@ async def test_a_last_id_that_the_tool_does_not_take_ends_with_a_warning(run, th
     assert (result.result, kinds(result)) == (ROWS[:3], ["unread_pages"])
 
 
-async def test_a_busy_server_is_not_taken_for_the_end(run):
-    assert (await run("list(paginate(notes, then='Rate limit exceeded'))")).error.kind == "tool"
+@pytest.mark.parametrize("error", ["Rate limit exceeded", "Internal Server Error", "401: expired"])
+async def test_a_failing_server_is_not_taken_for_the_end(run, error):
+    assert (await run(f"list(paginate(records, n=2, error={error!r}))")).error.kind == "tool"
+
+
+async def test_a_guess_that_fails_for_no_clear_reason_ends_with_a_warning(run):
+    result = await run("list(paginate(records, n=2, error='Oops'))")
+    assert (result.result, kinds(result)) == (ROWS[:2], ["unread_pages"])
+
+
+async def test_a_lone_row_that_is_an_array_stays_a_row(make_cell):
+    cell = await make_cell(quirks.table('results = "list"'))
+    result = await cell.execute(
+        Request(code="list(paginate(reply, inputs))", inputs=text([3, "x"]))
+    )
+    assert result.result == [[3, "x"]]
 
 
 @pytest.mark.parametrize("rule", ["", 'results = "list"'])

@@ -10,6 +10,7 @@ from toolcell.catalog.paging import (
     split_options,
     split_page,
 )
+from toolcell.catalog.paging_parameters import split_query
 
 ROWS = [{"id": f"r{n}"} for n in range(7)]
 CURSOR = tool({"cursor": STR, "status": STR})
@@ -249,6 +250,7 @@ def test_a_whole_result_with_a_total(result):
     ("parameters", "wrap"),
     [
         ({"startingAfter": STR}, lambda rows: rows),
+        ({"starting_after": STR | {"description": "After this one, sorted by date"}}, list),
         ({"after_id": STR, "limit": INT}, lambda rows: {"data": rows}),
         ({"after": STR | {"description": "Get users after this user ID"}}, lambda rows: rows),
     ],
@@ -272,6 +274,7 @@ def test_an_after_that_may_be_a_date_is_not_given_an_id():
         (STR, lambda rows: rows),
         (STR, lambda rows: {"rows": rows, "total": 7}),
         (STR, lambda rows: {"rows": rows}),
+        (STR | {"description": "The previous offset plus the size"}, lambda rows: {"rows": rows}),
         (STR | {"default": "0"}, lambda rows: {"rows": rows}),
         (STR | {"description": "How many to skip"}, lambda rows: {"rows": rows}),
     ],
@@ -291,7 +294,7 @@ def test_an_offset_inside_next_page_is_a_cursor():
     assert read_all(tool({"offset": STR}), serve)[0] == ROWS
 
 
-@pytest.mark.parametrize("blocks", [lambda rows: [rows], lambda rows: rows])
+@pytest.mark.parametrize("blocks", [lambda r: [r], lambda r: r, lambda r: [{"items": r}]])
 def test_a_cursor_in_a_block_after_the_rows(blocks):
     def serve(arguments):
         rows, following = window(int(arguments.get("cursor", 0)))
@@ -328,3 +331,12 @@ def test_a_bare_list_that_paginate_cannot_continue(paged, warned):
     result = json.dumps(ROWS).encode()
     assert json.loads(split_page(paged, {}, result, {})) == [ROWS, None]
     assert inspect_result(paged, {}, result, wants_all=True).more == warned
+
+
+def test_a_total_of_something_else_in_meta_counts_no_rows():
+    assert not inspect_result(tool({"offset": INT}), {}, b"[1]", b'{"usage":{"total":9}}').more
+
+
+def test_the_query_leaves_out_size_and_position():
+    arguments = {"project_id": 1, "since_id": 4, "limit": 3, "first_row": 0, "after": "2026"}
+    assert split_query(arguments) == ({"project_id": 1, "after": "2026"}, "since_id=4")

@@ -6,6 +6,7 @@ from typing import Any
 
 from mcp import types
 from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
 
 ROWS = [{"id": f"r{n}"} for n in range(7)]
 WRITES = ["change", "create"]
@@ -59,7 +60,9 @@ def customers(limit: int = 3, starting_after: str = "r-1") -> list[dict[str, Any
 
 
 @quirks.tool()
-def records(offset: str | None = None, n: int = 7) -> dict:
+def records(offset: str | None = None, n: int = 7, error: str = "Invalid offset") -> dict:
+    if offset and not offset.startswith("itr"):
+        raise ToolError(error)
     start = int(offset.split("itr")[1]) if offset else 0
     following = {"offset": f"itr{start + 3}"} if start + 3 < n else {}
     return {"records": ROWS[:n][start : start + 3], **following}

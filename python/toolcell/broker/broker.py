@@ -234,9 +234,13 @@ class Broker:
         """Whether `paginate` guessed how to ask for this page, and the tool says that is wrong."""
         if call.access == "write" or not (found := paging.after_wrong_guess(options)):
             return False
-        failed = reply.error or reply.looks_like_error(tool.name, active.arguments, write=False)
-        if not failed or replies.is_transient(reply.error or reply.text):
+        is_refusal = reply.error or (
+            reply.looks_like_error(tool.name, active.arguments, write=False)
+            and not replies.is_page(reply.value)
+        )
+        if not is_refusal or (cause := replies.cause_of(reply.error or reply.text)) == "server":
             return False
+        found = replace(found, more=found.more or cause == "unknown")
         self._budget.note_paging(call, active.arguments, found)
         return True
 

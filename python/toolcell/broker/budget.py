@@ -96,6 +96,8 @@ class Budget:
     def note_paging(self, call: Call, arguments: Mapping[str, Any], found: ResultInfo) -> None:
         """Mark this call's page as read, and the page that follows it as unread."""
         unread = self._journal.unread
+        if not (unread or found.more):
+            return
         query, position = split_query(arguments)
         read: dict[str, int] = {}
         for index, page in enumerate(unread):
@@ -112,9 +114,8 @@ class Budget:
         else:
             # A cursor belongs to one query, but every query has a page 2.
             is_number = all(type(value) is int for value in found.following.values())
-            page = UnreadPage(
-                call.server, call.tool, (query if is_number else {}) | found.following
-            )
+            filters = {k: v for k, v in query.items() if is_number and type(v) is not bool}
+            page = UnreadPage(call.server, call.tool, filters | found.following)
         is_all_read = found.total and sum(read.values()) >= found.total
         if found.more and not is_all_read and page not in unread:
             unread.append(page)

@@ -22,7 +22,7 @@ _OPTIONS = frozenset({*_NAMES, "max_pages", _PREVIOUS})
 _AFTER_AN_ID = ("startingafter", "afterid", "startafter")
 _ID_KEYS = ("id", "_id", "Id", "ID", "uuid")
 # In a parameter's description.
-_SAYS_CURSOR = re.compile(r"(?i)cursor|token|previous")
+_SAYS_CURSOR = re.compile(r"(?i)cursor|token")
 _SAYS_NUMBER = re.compile(r"(?i)\b(?:number|numeric|integer|index|skip|0)\b")
 
 # What is sent to a parameter that may want a cursor instead, so that the tool may refuse it.

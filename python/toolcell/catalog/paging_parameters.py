@@ -23,9 +23,11 @@ _PARAMETER_NAMES = {
     "size": "per_page page_size limit max_results max_items",
 }
 # These take the id of a row, unless they take a date.
-_BY_ROW = "starting_after after_id start_after after since_id before before_id max_id ending_before"
+_BY_ROW_NAMES = "starting_after after_id start_after after since_id before before_id max_id"
+_BY_ROW = frozenset(map(fold, _BY_ROW_NAMES.split()))
 _SAYS_ID = re.compile(r"(?i)\bid\b")
-_SAYS_DATE = re.compile(r"(?i)\b(?:date|(?:date)?time(?:stamp)?|ISO|RFC ?3339|YYYY)")
+_SAYS_DATE = re.compile(r"(?i)\b(?:date|timestamp|this time|ISO|RFC ?3339|YYYY)")
+_SORT_ORDER = re.compile(r"(?i)\b(?:sorted|ordered) by[^.]*")
 # Other whole numbers that may be a page's size or position, by the words in their names.
 _LIKE_SIZE = re.compile(r"(?i)limit|size|count|max|top|take|per_?page|^num|^(?:first|last|n|k)$")
 _LIKE_POSITION = re.compile(r"(?i)offset|skip|start|page|from|row|index|position")
@@ -50,7 +52,8 @@ class PagingParameter(Struct, frozen=True):
 
     @property
     def takes_date(self) -> bool:
-        return not self.takes_id and _SAYS_DATE.search(self.description) is not None
+        says_date = _SAYS_DATE.search(_SORT_ORDER.sub("", self.description))
+        return not self.takes_id and says_date is not None
 
     def read(self, arguments: Mapping[str, Any]) -> Any:
         """Its value in a call, or None."""
@@ -93,7 +96,7 @@ class PagingParameters:
                     )
         self.cursor, self.page, self.offset, self.size = map(self._best, _PARAMETER_NAMES)
         self.any = bool(self.cursor or self.page or self.offset)
-        by_row = (self.named.get(fold(name)) for name in _BY_ROW.split())
+        by_row = map(self.named.get, _BY_ROW)
         self.by_row = any(each and not each.takes_date for each in by_row)
         """Whether the tool seems to continue from a row that the caller names."""
         if not self.any and parameters.open:
@@ -123,10 +126,12 @@ def split_query(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     """The arguments that choose the rows, and as text those that say where among them to start."""
     query, position = {}, []
     for name, value in arguments.items():
-        is_number = type(value) is int and not name.lower().endswith("id")
+        is_id = name.lower().endswith("id")
+        is_number = type(value) is int and not is_id
         if is_number and _LIKE_SIZE.search(name):
             continue
-        if not (is_number and _LIKE_POSITION.search(name)):
+        is_row = (is_number or is_id) and fold(name) in _BY_ROW
+        if not (is_row or (is_number and _LIKE_POSITION.search(name))):
             query[name] = value
         elif value:
             position.append(f"{name}={value}")
