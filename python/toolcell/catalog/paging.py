@@ -290,17 +290,18 @@ def inspect_result(
 
 def _may_have_more(page: _Page, step: _NextPage, wants_all: bool) -> bool:
     """For a page that does not say whether there is a next one."""
-    controls, size = page.controls, page.controls.size_of(page.arguments)
+    controls = page.controls
     if not controls.any and replies.tells_of_next_page(page.metadata):
         return True
-    if whole_number(page.metadata.get("total")) is not None:
+    if not page.rows or whole_number(page.metadata.get("total")) is not None:
         return False
+    size = controls.size_of(page.arguments)
     if wants_all:
         if step.following or size:
             return not step.following and page.rows == size
         # In an envelope, a last page may leave out the cursor that `after` takes.
         may_be_last = page.cursor and (not page.is_bare or page.cursor.read(page.arguments))
-        return bool(controls.by_row and page.rows and not may_be_last)
+        return controls.by_row and not may_be_last
     # A script that chose the size may want no more than that.
     if not step.following or step.guess == "count":
         return False
