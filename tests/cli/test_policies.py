@@ -130,7 +130,9 @@ def test_a_server_that_needs_over_30_seconds_is_listed(cli, tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_wait_stops_the_server_and_writes_nothing(tmp_path, stop):
     command = [*TOOLCELL, "init", "--command", "sleep 100"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=tmp_path) as process:
+    # A background job ignores SIGINT, and its children inherit that.
+    options = {"cwd": tmp_path, "preexec_fn": lambda: signal.signal(stop, signal.SIG_DFL)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         assert "Waiting" in process.stderr.readline()
         (server,) = psutil.Process(process.pid).children()
         process.send_signal(stop)
