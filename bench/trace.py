@@ -1,7 +1,8 @@
 """`python -m bench.trace`: the package's files that one read crosses, in both processes.
 
 It profiles a warm run of one tool call, from `Toolcell.execute` to its result. A file counts if any
-function in it is entered, on any thread.
+function in it is entered, on any thread. Work on timers is stopped, since a slow machine would let
+it into the count: listing tools, measuring memory, leases, and storing finished records.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from unittest import mock
 import toolcell
 from tests.servers.launch import Shop
 from toolcell import Settings, Toolcell, parse_policy
+from toolcell.service import memory, runner
 from toolcell.workers import pool
 
 PACKAGE = f"{Path(toolcell.__file__).parent}{os.sep}"
@@ -42,16 +44,23 @@ async def crossed(folder: Path, engine: str = "wasm") -> tuple[set[str], set[str
             entered.add(frame.f_code.co_filename)
 
     boot = _TRACE_WORKER.format(log=str(log), package=PACKAGE) + pool._BOOT
-    with Shop(folder, "http") as shop, mock.patch.object(pool, "_BOOT", boot):
+    with (
+        Shop(folder, "http") as shop,
+        mock.patch.object(pool, "_BOOT", boot),
+        mock.patch.object(memory.MemoryGuard, "check", return_value=3600),
+        mock.patch.object(runner, "_STORE_AFTER", 3600),
+    ):
         policy = parse_policy(f'version = 1\nengine = "{engine}"\n' + shop.toml())
-        # Timers are slowed, since listing tools and renewing leases are no part of a read.
-        settings = Settings(store=f"sqlite:///{folder}/runs.db", relist=3600, lease=3600)
+        settings = Settings(store=f"sqlite:///{folder}/runs.db", relist=3600)
         threading.setprofile(profile)
         try:
             async with Toolcell(policy, settings) as cell:
                 await cell.execute(READ)
                 await asyncio.sleep(0.5)
                 await cell.store.flush()
+                for task in cell.store._tasks:
+                    task.cancel()
+                await asyncio.wait(cell.store._tasks)
                 log.write_text("")
                 entered.clear()
                 sys.setprofile(profile)
