@@ -26,6 +26,38 @@ def test_paths_are_relative_to_the_file(tmp_path):
     assert [each.cwd for each in policy.servers.values()] == [tmp_path, tmp_path / "sub"]
 
 
+def test_what_the_model_is_told_has_defaults_and_can_be_set():
+    def told(policy):
+        return policy.learn_shapes, policy.reference_budget, policy.search, policy.search_model
+
+    assert told(parse_policy("")) == (True, 8000, "words", None)
+    text = (
+        'learn_shapes = false\nreference_budget = "2KB"\nsearch = "semantic"\nsearch_model = "a/b"'
+    )
+    assert told(parse_policy(text)) == (False, 2000, "semantic", "a/b")
+
+
+@pytest.mark.parametrize("name", ["models/small", "./not-made-yet"])
+def test_a_search_model_folder_is_relative_to_the_file(tmp_path, name):
+    (tmp_path / "models/small").mkdir(parents=True)
+    policy = parse_policy(f'search_model = "{name}"', folder=tmp_path)
+    assert policy.search_model == str(tmp_path / name)
+
+
+def test_the_narrowest_table_declares_what_a_tool_returns():
+    tables = {"*": "null", "get_*": "string", "get_a": "integer", "get_[a]*": "number"}
+    text = "".join(f'tools."{g}".returns.type = "{kind}"\n' for g, kind in tables.items())
+    policy = parse_policy(WEB + text)
+    found = [policy.rule("s", name).returns["type"] for name in ("refund", "get_b", "get_a")]
+    assert found == ["null", "string", "integer"]
+
+
+def test_a_released_policy_keeps_its_digest():
+    assert parse_policy(RULE + "max_calls = 1").digest == (
+        "sha256:740c806f465b45783c83ecf875f8d9444da25f5355953d305bff8e44b68851b2"
+    )
+
+
 def test_a_file_saved_on_windows_is_the_same_policy(tmp_path):
     file = tmp_path / "p.toml"
     file.write_text("# café\n" + WEB, encoding="utf-8-sig", newline="\r\n")
@@ -58,6 +90,13 @@ def test_an_unreadable_file_is_named(tmp_path, content, message):
         ('engine = "v8"', 'engine: expected "wasm" or "monty"'),
         ("version = 2\nnew = 1", "version: is newer than this Toolcell"),
         ("version = true", "version: expected 1"),
+        ('reference_budget = "lots"', "reference_budget: expected bytes or a size"),
+        ("reference_budget = 10", "from 500 bytes"),
+        ('reference_budget = "2MB"', "from 500 bytes"),
+        ('search = "fuzzy"', 'search: expected "words" or "semantic"'),
+        (RULE + 'returns = { id = "string" }', "refund.returns: needs type"),
+        (RULE + 'returns = { type = "list" }', "returns.type: is not valid JSON Schema"),
+        (RULE + 'returns = { "$ref" = "#/nowhere" }', "returns: is not valid JSON Schema"),
         ("max_parallel = 0", "max_parallel: expected int >= 1"),
         ('approval_ttl = "soon"', "approval_ttl: expected seconds"),
         ("approval_ttl = nan", "approval_ttl: expected seconds"),

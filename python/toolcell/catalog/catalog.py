@@ -283,7 +283,7 @@ class Catalog:
 
     @cached_property
     def _index(self) -> SearchIndex:
-        return SearchIndex(self._shown)
+        return SearchIndex(self._shown, self.policy)
 
     def _matches(self, query: str, limit: int) -> list[ToolOrSkill]:
         found = self._index.search(query, limit)

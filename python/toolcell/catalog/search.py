@@ -28,7 +28,7 @@ def _row(tool: ToolOrSkill) -> tuple[str, str, str, str]:
 class SearchIndex:
     """An in-memory index. Safe to share between threads."""
 
-    def __init__(self, tools: Sequence[ToolOrSkill]) -> None:
+    def __init__(self, tools: Sequence[ToolOrSkill], policy: object = None) -> None:
         import sqlite3
 
         self._tools = tools

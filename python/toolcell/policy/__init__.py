@@ -7,7 +7,17 @@ Nothing here does I/O beyond reading a policy and its lock file. The tooling is 
 from toolcell.policy.decision import Bound, Verdict, bind, decide, session_value, withheld
 from toolcell.policy.errors import Denied, PolicyError
 from toolcell.policy.loading import load_policies, load_policy, parse_policy, policy_files
-from toolcell.policy.model import CLIENT, HIDDEN, Flow, OAuth, Policy, Quota, Rule, Server
+from toolcell.policy.model import (
+    CLIENT,
+    HIDDEN,
+    Flow,
+    OAuth,
+    Policy,
+    Quota,
+    Rule,
+    Server,
+    parse_reference_budget,
+)
 
 __all__ = [
     "CLIENT",
@@ -27,6 +37,7 @@ __all__ = [
     "load_policies",
     "load_policy",
     "parse_policy",
+    "parse_reference_budget",
     "policy_files",
     "session_value",
     "withheld",

@@ -79,6 +79,29 @@ def _fits_64_bits(leaf: Any) -> bool:
     return True
 
 
+def _invalid_schema(error: ValueError, key: Key) -> BadConfig:
+    place: Key = tuple(getattr(error, "instance_path", ()))
+    problem = str(error).partition("\n")[0].partition(". Adjust")[0][:200]
+    if place[-1:] == ("pattern",):
+        problem += "; lookaround and backreferences are not supported"
+    elif place[-1:] == ("type",):
+        problem = "expected string, number, integer, boolean, array, object or null"
+    return BadConfig((*key, *place), f"is not valid JSON Schema: {problem}")
+
+
+def check_shape(schema: dict[str, Any], key: Key) -> None:
+    """Check the schema that a policy declares for a tool's result. Raises BadConfig."""
+    import jsonschema_rs
+
+    require_json(schema, key)
+    if not schema.keys() & {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}:
+        raise BadConfig(key, 'needs type, as in { type = "object", properties = { ... } }')
+    try:
+        jsonschema_rs.Draft202012Validator(schema, offline=True)
+    except ValueError as error:
+        raise _invalid_schema(error, key) from None
+
+
 class Constraint:
     """What one argument must be. Raises BadConfig if the schema is invalid or too loose."""
 
@@ -101,13 +124,7 @@ class Constraint:
                 pattern_options=jsonschema_rs.RegexOptions(),
             )
         except ValueError as error:
-            place: Key = tuple(getattr(error, "instance_path", ()))
-            problem = str(error).partition("\n")[0].partition(". Adjust")[0][:200]
-            if place[-1:] == ("pattern",):
-                problem += "; lookaround and backreferences are not supported"
-            elif place[-1:] == ("type",):
-                problem = "expected string, number, integer, boolean, array, object or null"
-            raise BadConfig((*key, *place), f"is not valid JSON Schema: {problem}") from None
+            raise _invalid_schema(error, key) from None
         _lint(schema, key, needs_type=True)
 
     def problem(self, value: Any) -> str | None:

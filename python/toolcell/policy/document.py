@@ -18,6 +18,7 @@ from toolcell.limits import MIB, show_size
 from toolcell.policy.errors import BadConfig, Key, quoted, suggest
 
 Results = Literal["auto", "text", "list"]
+Search = Literal["words", "semantic"]
 Action = Literal["allow", "approve", "deny"]
 Glob = Annotated[str, Meta(min_length=1, max_length=256)]
 Text = Annotated[str, Meta(min_length=1)]
@@ -78,6 +79,9 @@ class ToolTable(Table, frozen=True):
     bind_arguments: Annotated[dict[str, Source], _doc("Arguments that the host sets.")] = {}
     results: Annotated[Results | None, _RESULTS] = None
     error_pattern: ErrorPattern = None
+    returns: Annotated[
+        dict[str, Any] | None, _doc("A JSON Schema of what a script gets, to show the model.")
+    ] = None
 
 
 class OAuthTable(Table, frozen=True):
@@ -171,6 +175,12 @@ class Document(Table, frozen=True):
     max_parallel: Annotated[
         int, Meta(ge=1, le=1024, description="Tool calls in flight in one run.")
     ] = 16
+    learn_shapes: Annotated[bool, _doc("Show the model the keys and types of past results.")] = True
+    reference_budget: Annotated[int | str, _doc("The most bytes of tool reference.")] = "8KB"
+    search: Annotated[Search, _doc('How tools are searched. "semantic" needs a model.')] = "words"
+    search_model: Annotated[
+        Text | None, _doc("The model for semantic search: a hub name, or a folder.")
+    ] = None
     limits: Annotated[dict[str, Any], _doc("Ceilings; a request may only lower them.")] = {}
     servers: dict[str, ServerTable] = {}
     client: ClientTable = ClientTable()

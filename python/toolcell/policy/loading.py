@@ -23,7 +23,7 @@ from toolcell.policy.document import (
 from toolcell.policy.errors import BadConfig, Key, PolicyError, in_file, quoted, suggest
 from toolcell.policy.globs import is_visible, overlap, split_call
 from toolcell.policy.lock import Pins, hash_json, lock_path, read_pins
-from toolcell.policy.model import CLIENT, Policy, ToolRules
+from toolcell.policy.model import CLIENT, Policy, ToolRules, parse_reference_budget
 from toolcell.policy.servers import build_server, without_credentials
 
 Env = Mapping[str, str]
@@ -137,6 +137,10 @@ def build_policy(
         pins=pins,
         document=document,
         client_error_patterns=error_patterns(document.client.error_pattern, ("client",)),
+        learn_shapes=document.learn_shapes,
+        reference_budget=_reference_budget(document),
+        search=document.search,
+        search_model=_search_model(document.search_model, folder),
     )
 
 
@@ -162,6 +166,19 @@ def _approval_ttl(document: Document) -> float:
     if not 0 < seconds <= 366 * 86400:
         raise BadConfig(("approval_ttl",), 'must be above 0 and at most "366d"')
     return seconds
+
+
+def _reference_budget(document: Document) -> int:
+    try:
+        return parse_reference_budget(document.reference_budget)
+    except ValueError as error:
+        raise BadConfig(("reference_budget",), str(error)) from None
+
+
+def _search_model(name: str | None, folder: Path) -> str | None:
+    if name and (name.startswith(".") or os.path.isdir(folder / name)):
+        return str(folder / name)
+    return name
 
 
 def _check_globs(document: Document) -> None:

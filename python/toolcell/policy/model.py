@@ -11,9 +11,17 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from toolcell.contract import Access, EngineName, ToolSpec
-from toolcell.limits import Limits, parse_duration
-from toolcell.policy.constraints import Constraint, Pattern, error_patterns, leaves
-from toolcell.policy.document import Case, ClientTable, Document, Results, ServerTable, ToolTable
+from toolcell.limits import Limits, parse_duration, parse_size
+from toolcell.policy.constraints import Constraint, Pattern, check_shape, error_patterns, leaves
+from toolcell.policy.document import (
+    Case,
+    ClientTable,
+    Document,
+    Results,
+    Search,
+    ServerTable,
+    ToolTable,
+)
 from toolcell.policy.document import Flow as Flow
 from toolcell.policy.errors import BadConfig, Key, dotted, quoted, suggest
 from toolcell.policy.globs import matches_any, matches_call, overlap
@@ -70,6 +78,7 @@ class Rule(Struct, frozen=True, kw_only=True):
     max_calls: dict[str, int] = {}
     quotas: tuple[Quota, ...] = ()
     error_patterns: tuple[Pattern, ...] = ()
+    returns: dict[str, Any] | None = None
 
     @property
     def counters(self) -> tuple[str, ...]:
@@ -91,6 +100,17 @@ def check_sources(bindings: Mapping[str, str], key: Key) -> None:
         if source not in SOURCES and not re.fullmatch(r"claims\.\S+", source):
             hint = suggest(source, [*SOURCES, "claims.NAME"])
             raise BadConfig((*key, name), f"expected {', '.join(SOURCES)} or claims.NAME{hint}")
+
+
+def parse_reference_budget(value: object) -> int:
+    """Bytes, from a number or from text such as `2KB`. Raises ValueError."""
+    try:
+        size = parse_size(value)
+    except ValueError:
+        size = 0
+    if not 500 <= size <= 1_000_000:
+        raise ValueError('expected bytes or a size such as "8KB", from 500 bytes to "1MB"')
+    return size
 
 
 def _parse_quota(text: str, name: str, key: Key) -> Quota:
@@ -137,6 +157,8 @@ class ToolRules:
         bindings = dict(self._table.bind_arguments)
         for table in tables:
             bindings |= table.bind_arguments
+        shapes = {each.glob: each.table.returns for each in matching if each.table.returns}
+        narrowest = max(shapes, key=lambda glob: (glob == tool, len(glob), glob), default="")
         return Rule(
             server=self._server,
             tool=tool,
@@ -153,6 +175,7 @@ class ToolRules:
             },
             quotas=tuple(each.quota for each in matching if each.quota),
             error_patterns=sum((each.error_patterns for each in matching), self._error_patterns),
+            returns=shapes.get(narrowest),
         )
 
     def _require_allowed(self, glob: str, key: Key) -> None:
@@ -167,6 +190,8 @@ class ToolRules:
             Constraint(name, schema, (*key, "arguments", name))
             for name, schema in table.arguments.items()
         )
+        if table.returns is not None:
+            check_shape(table.returns, (*key, "returns"))
         quota = None
         if table.quota is not None:
             quota = _parse_quota(table.quota, f"{self._server}.{glob}", (*key, "quota"))
@@ -255,6 +280,11 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
     pins: Pins | None
     document: Document
     client_error_patterns: tuple[Pattern, ...] = ()
+    learn_shapes: bool = True
+    reference_budget: int = 8000
+    search: Search = "words"
+    search_model: str | None = None
+    """A folder's absolute path, or else a name on the model hub."""
 
     def __repr__(self) -> str:
         return f"<Policy {self.name} {self.digest}>"
