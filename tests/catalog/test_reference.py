@@ -59,7 +59,7 @@ def test_reference_and_description_show_the_policy():
         "skills.overdue(days: int) -> dict # Total the unpaid invoices.",
         "mcp.s.get(limit: int=20)",
         "mcp.s.note() [write] # Add a note.",
-        "mcp.s.refund(amount: int) [write, approval]",
+        "mcp.s.refund(amount: int) [write, approval] # amount: In cents.",
     ]
     assert tools.describe("refund").splitlines()[1:] == [
         '  policy on amount: {"type": "number", "maximum": 500}',
@@ -77,6 +77,97 @@ def test_instructions_say_only_what_applies():
     assert "imports: json, re." in catalog(top='imports = ["re", "json"]').instructions()
     assert "paginate(" in catalog(spec("get", {"cursor": STR})).instructions()
     assert "toolcell.describe_tool(" in catalog(spec("describe_tool")).instructions()
+
+
+def test_instructions_say_how_to_gather_writes_and_how_many():
+    writer = catalog(spec("put"), rules='write = ["*"]', top="limits.writes = 7").instructions()
+    assert "7 writes" in writer and "asyncio.gather" in writer
+    assert "gather" not in catalog(spec("get")).instructions()
+
+
+def test_the_first_2_kb_say_how_to_find_the_tools_that_a_client_cuts_off():
+    whole = business(40).instructions()
+    assert len(whole) > 4000
+    assert 'fewer than 40 tools: print(search_tools("keywords"))' in whole[:2000]
+
+
+def test_descriptions_and_notes_stay_whole_while_they_fit():
+    about = "Moves a card. " * 60 + "The last allowed lane is archive."
+    note = "The lane. " * 50 + "Or archive."
+    tools = catalog(spec("move", {"lane": STR | {"description": note}}, description=about))
+    assert tools.reference() == f"mcp.s.move(lane?: str) # {about} | lane: {note}"
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_a_smaller_budget_shortens_by_steps_and_is_used(typed):
+    servers = listings(60, typed=typed)
+    tools = Catalog(policy_for(servers), servers)
+    whole = len(tools.reference(10**9).encode())
+    for budget in range(3500, whole, 700):
+        text = tools.reference(budget)
+        assert 0.6 * budget < len(text.encode()) <= budget
+        assert all(f"{each.call_name}(" in text for each in tools.tools)
+    assert tools.reference(1000).startswith("Index of 60 tools")
+
+
+def test_one_long_description_does_not_shorten_the_others():
+    about = "Reads a card. " * 60 + "That is all."
+    tools = catalog(spec("a", description="Long. " * 2000), spec("b", description=about))
+    assert tools.reference().endswith(f"mcp.s.b() # {about}")
+
+
+CARD = record({"id": INT, "title": STR, "lane": STR, "owner": STR}, ["id", "title", "lane"])
+CARDS = record({"cards": {"items": CARD}, "next_cursor": STR}, ["cards"])
+
+
+def test_a_repeated_shape_is_named_once_before_its_first_use():
+    tools = catalog(
+        spec("get_card", output_schema=CARD),
+        spec("list_cards", {"cursor": STR}, output_schema=CARDS),
+    )
+    assert tools.reference().splitlines() == [
+        "Card = {id: int, title: str, lane: str, owner?: str}",
+        "mcp.s.get_card() -> Card",
+        "mcp.s.list_cards(cursor?: str) -> {cards: list[Card], next_cursor?: str}"
+        " [one page; all rows: paginate(mcp.s.list_cards, ...) -> list[Card]]",
+    ]
+    assert "title: str" in tools.search("list_cards", 1)
+    assert "title: str" in tools.describe("get_card")
+
+
+def test_different_shapes_never_share_a_name():
+    other = record({"id": INT, "number": STR, "expiry": STR, "holder": STR})
+    tools = catalog(
+        *(spec(name, output_schema=CARD) for name in ("get_card", "move_card")),
+        *(spec(name, output_schema=other) for name in ("lock_card", "pay_card")),
+    )
+    lines = tools.reference().splitlines()
+    assert "mcp.s.move_card() -> Card" in lines and "mcp.s.pay_card() -> Card2" in lines
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "result", "paged"),
+    [
+        ("find", {"cursor": STR}, None, True),
+        ("list_rows", {"page": INT}, None, True),
+        ("read_file", {"offset": INT}, None, False),
+        ("read_pdf", {"page": INT}, record({"text": STR}), False),
+        ("find", {"offset": INT}, CARDS, True),
+        ("find", {}, CARDS, False),
+    ],
+)
+def test_only_a_paged_tool_is_marked(name, parameters, result, paged):
+    tools = catalog(spec(name, parameters, output_schema=result))
+    for text in (tools.reference(), tools.describe(name)):
+        assert (f"paginate(mcp.s.{name}" in text) == paged
+
+
+def test_describe_cuts_nothing_of_a_well_documented_tool():
+    about, note = "Edits a page. " * 500 + "The end.", "One of many. " * 150 + "Or the last."
+    choices = [f"colour_{n}" for n in range(90)]
+    parameters = {f"p{n}": STR | {"description": note} for n in range(6)} | {"c": {"enum": choices}}
+    text = catalog(spec("edit", parameters, description=about)).describe("edit")
+    assert about in text and text.count(note) == 6 and "colour_89" in text and "…" not in text
 
 
 @pytest.mark.parametrize("size", [300, 3000])

@@ -1,5 +1,6 @@
 import ast
 import contextlib
+import re
 import subprocess
 import sys
 
@@ -38,7 +39,8 @@ def survives(hostile):
     tools = catalog(spec("good", {"id": INT}, ["id"], description="Fine."), hostile)
     assert tools.resolve("bare", "good").arguments([1], {}) == {"id": 1}
     assert "mcp.s.good(id: int) # Fine." in tools.instructions().splitlines()
-    assert len(tools.reference().splitlines()) == len(tools.tools)
+    lines = [line for line in tools.reference().splitlines() if not re.match(r"\w+ = {", line)]
+    assert len(lines) == len(tools.tools)
     assert tools.search("fine").startswith("mcp.s.good(")
     assert len(tools.digest) == 64
     msgspec.json.encode(tools.entries())

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from toolcell.catalog import reference
+from toolcell.catalog.instructions import instructions
 from toolcell.catalog.names import MAX_NAME, PythonNames, closest, may_be_bare, plain
 from toolcell.catalog.search import SearchIndex
 from toolcell.catalog.stubs import write_stubs
@@ -271,11 +272,11 @@ class Catalog:
 
     def reference(self, budget: int = reference.BUDGET) -> str:
         """Every signature if they fit in `budget` bytes, or else an index."""
-        return reference.signatures(self._shown, budget) or reference.index(self._shown, budget)
+        return reference.listing(self._shown, budget) or reference.index(self._shown, budget)
 
     @cached_property
     def _instructions(self) -> str:
-        return reference.instructions(self._shown, self.policy, self.bare)
+        return instructions(self._shown, self.policy, self.bare, self.policy.reference_budget)
 
     def instructions(self) -> str:
         """How to write a script, then the reference: the description of `execute_python`."""
@@ -296,7 +297,7 @@ class Catalog:
         if not query.strip():
             return self.reference()
         if found := self._matches(query, min(max(limit, 1), _MAX_MATCHES)):
-            return "\n".join(map(reference.tool_line, found))
+            return reference.matches(found)
         return f"No tool matches.\n{reference.index(self._shown, 1000)}"
 
     def describe(self, name: str) -> str:
