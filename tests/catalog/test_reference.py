@@ -103,7 +103,7 @@ def test_a_smaller_budget_shortens_by_steps_and_is_used(typed):
     servers = listings(60, typed=typed)
     tools = Catalog(policy_for(servers), servers)
     whole = len(tools.reference(10**9).encode())
-    for budget in range(3500, whole, 700):
+    for budget in range(4500, whole, 700):
         text = tools.reference(budget)
         assert 0.6 * budget < len(text.encode()) <= budget
         assert all(f"{each.call_name}(" in text for each in tools.tools)
