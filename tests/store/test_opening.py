@@ -57,6 +57,7 @@ async def test_a_frozen_store_opens_whole(store_url, replica, revision):
     assert {line.id for line in listing.executions} == {run["id"] for run in frozen.values()}
     assert await store.sources("s 1") == {"crm"}
     assert await store.recall(["turn"]) == {"turn": [b"\0memory"]}
+    assert await store.update_shapes("turn", lambda _: {"s.t": b"shape"}) == [b"shape"]
     assert (await running(store, key="key 1", tenant=tenant))[1].id == frozen["wrote"]["id"]
     assert await store.state(frozen["planned"]["id"]) == b"plan"
     await running(store, applies=frozen["planned"]["id"], tenant=tenant)

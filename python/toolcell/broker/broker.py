@@ -19,11 +19,12 @@ from toolcell.broker.reloaded import decide_again, denied_by_reload
 from toolcell.catalog import BadArguments, NoSuchTool, Tool, paging
 from toolcell.contract import Call, Error
 from toolcell.engines.base import Invocation
-from toolcell.limits import KIB
+from toolcell.limits import KIB, MIB
 from toolcell.masking import redact
 from toolcell.policy import CLIENT, Bound, Denied, Quota, Verdict, bind, decide
 from toolcell.record import digest
 from toolcell.runs.journal import JournalEntry
+from toolcell.runs.learned_shapes import ShapeLearner
 from toolcell.runs.policies import PolicyRuntime
 from toolcell.runs.run import Run, RunEnded, note_secrets
 from toolcell.store import StoreError
@@ -37,6 +38,7 @@ _MAX_RECORDED_ARGUMENTS = 8 * KIB
 _MAX_MESSAGE = 2 * KIB
 # The seconds that a script keeps for itself when a server asks a read to wait.
 _TIME_KEPT = 1.0
+_MAX_SAMPLES = 3
 
 _NO_MORE_ITEMS = b"[[],null]"
 _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, dict[str, Any] | None]).decode
@@ -97,8 +99,14 @@ class Broker:
     """Handles one run's calls. `may_write` says whether replay has passed the earlier writes."""
 
     def __init__(
-        self, run: Run, budget: Budget, deadline: Deadline, may_write: Callable[[], bool]
+        self,
+        run: Run,
+        budget: Budget,
+        deadline: Deadline,
+        may_write: Callable[[], bool],
+        shapes: ShapeLearner,
     ) -> None:
+        self._shapes, self._plain_catalog = shapes, run.catalog
         self._deadline = deadline
         self._run, self._budget, self._may_write = run, budget, may_write
         self._journal, self._policy, self._grant = run.journal, run.policy, run.record.grant
@@ -127,6 +135,10 @@ class Broker:
         entry, call = active.entry, active.entry.call
         try:
             if call is None:
+                # The journal keeps the answer, so a replay does not depend on what is learned.
+                self._run.catalog = await self._shapes.view(
+                    self._policy, self._grant.tenant, self._plain_catalog
+                )
                 entry.value = await call_builtin(
                     self._run,
                     active.invocation.name,
@@ -203,8 +215,17 @@ class Broker:
         call.status = "ok"
         value = self._check_reply(active, call, tool, reply)
         entry.value = self._count_reply(active, call, tool, replace(reply, value=value), options)
+        self._keep_sample(call, tool, reply)
         # The script may still fail on this page, so the next page of a write is not sent ahead.
         entry.state, entry.read_ahead = "done", invocation.paged and call.access == "read"
+
+    def _keep_sample(self, call: Call, tool: Tool, reply: Reply) -> None:
+        """Keep the value that a plain call gets, also under `paginate` or `call_raw`."""
+        if self._policy.learn_shapes and "looks_like_error" not in call.warnings:
+            kept = self._run.samples.get(tool, [])
+            if len(kept) < _MAX_SAMPLES and sum(map(len, kept)) < MIB and tool.needs_shape:
+                value = reply.as_list() if tool.rule.results == "list" else reply.value
+                self._run.samples[tool] = [*kept, value]
 
     def _record_arguments(self, call: Call, arguments: dict[str, Any]) -> None:
         shown, hidden = self._policy.redacted(arguments)

@@ -16,6 +16,7 @@ from toolcell.engines.base import BAD_MESSAGE, NO_CALL, Delivery, Invocation, Me
 from toolcell.limits import show_size
 from toolcell.record import digest
 from toolcell.runs.journal import Journal, JournalEntry
+from toolcell.runs.learned_shapes import ShapeLearner
 from toolcell.runs.run import Run, RunEnded
 
 # Seconds past its timeout that a run waits for the answer to a write.
@@ -91,7 +92,7 @@ class _Replay:
 class RunHost:
     """Answers a worker for one attempt at a run. It calls `interrupt` to stop the script."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, shapes: ShapeLearner) -> None:
         journal, limits = run.journal, run.record.limits
         assert journal.request.now is not None
         self.meter = Meter()
@@ -107,7 +108,9 @@ class RunHost:
         self._budget = Budget(journal, limits)
         self._replay = replay = _Replay(journal)
         self._deadline = Deadline(limits.timeout, journal.elapsed, self._time_out)
-        self._broker = Broker(run, self._budget, self._deadline, lambda: not replay.writes_left)
+        self._broker = Broker(
+            run, self._budget, self._deadline, lambda: not replay.writes_left, shapes
+        )
         self._closed = False
         self._resumed = bool(journal.entries)
         self._seen: set[int] = set()

@@ -1,5 +1,6 @@
 """Everything that one caller may call, and which tool a name in a script refers to."""
 
+import copy
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -9,6 +10,7 @@ import msgspec
 
 from toolcell.catalog import reference
 from toolcell.catalog.instructions import instructions
+from toolcell.catalog.learning import LearnedShape
 from toolcell.catalog.names import MAX_NAME, PythonNames, closest, may_be_bare, plain
 from toolcell.catalog.search import SearchIndex
 from toolcell.catalog.stubs import write_stubs
@@ -49,6 +51,7 @@ class ServerTools:
         self.names = PythonNames(self.specs)
         self.tools: dict[str, Tool] = {}
         self.withheld: dict[str, str] = {}
+        address = policy.servers[server].address if server in policy.servers else ""
         for name, spec in self.specs.items():
             if (rule := policy.rule(server, name)) is None:
                 continue
@@ -57,7 +60,12 @@ class ServerTools:
                 continue
             spelled = self.names.python.get(name)
             path = f"{python}.{spelled}" if python and spelled else None
-            self.tools[name] = Tool(server, spec, rule, path)
+            self.tools[name] = Tool(server, spec, rule, path, address)
+
+    def with_shapes(self, shapes: Mapping[str, LearnedShape]) -> "ServerTools":
+        shaped = copy.copy(self)
+        shaped.tools = {name: tool.with_shape(shapes) for name, tool in self.tools.items()}
+        return shaped
 
     def wire(self, name: str) -> str | None:
         """The listed name that a wire name or a Python name stands for."""
@@ -103,6 +111,7 @@ class Catalog:
             if server in self._names
         }
         self._resolved: dict[tuple[str, str], Tool] = {}
+        self._without_shapes: Catalog | None = None
 
     def with_client(self, specs: Sequence[ToolSpec]) -> "Catalog":
         """This catalog plus the tools that a caller runs itself, as the server `client`."""
@@ -113,6 +122,14 @@ class Catalog:
             server: listed[server] for server in extended._names if server in listed
         }
         return extended
+
+    def with_shapes(self, shapes: Mapping[str, LearnedShape]) -> "Catalog":
+        """This catalog with one tenant's learned shapes. Its digest and its ranking stay."""
+        shaped = Catalog(self.policy, {}, [*self.skills.values()], read_only=self.read_only)
+        shaped._names, shaped.servers = self._names, self.servers
+        shaped._listed = {name: each.with_shapes(shapes) for name, each in self._listed.items()}
+        shaped._without_shapes = self
+        return shaped
 
     def _is_shown(self, tool: Tool) -> bool:
         return not self.read_only or tool.rule.access == "read"
@@ -154,6 +171,8 @@ class Catalog:
     @cached_property
     def digest(self) -> str:
         """Changes whenever what a script can call does."""
+        if self._without_shapes:
+            return self._without_shapes.digest
         servers = {server: listed.digest for server, listed in self._listed.items()}
         # Skills are encoded first, since `digest` would ignore the order of their parameters.
         return digest(self.policy.digest, self.read_only, servers, msgspec.json.encode(self.skills))
@@ -287,6 +306,9 @@ class Catalog:
         return SearchIndex(self._shown, self.policy)
 
     def _matches(self, query: str, limit: int) -> list[ToolOrSkill]:
+        if shared := self._without_shapes:  # One index serves every tenant.
+            own = dict(zip(shared._shown, self._shown, strict=True))
+            return [own[tool] for tool in shared._matches(query, limit)]
         found = self._index.search(query, limit)
         if not found and (near := self._nearest(query)):
             return [near]

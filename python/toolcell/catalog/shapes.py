@@ -1,25 +1,31 @@
-"""The keys and types of a result, for a hint. It shows no values, nor keys that are data."""
+"""The keys and types of a result, to hint at or to learn. No values, nor keys that are data."""
 
 import re
 from itertools import islice
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
+from msgspec.structs import astuple, replace
 
 from toolcell.catalog.names import words
 from toolcell.replies import UNREADABLE, members
 
 _WIDTH = 400
-_MAX_KEYS = 24
-_SAMPLE = 5
+_MAX_SAMPLE = 20
 # Each level reads its bytes again, so this bounds the time on a huge result.
 _MAX_READ = 96 * 1024 * 1024
 
 _Head = msgspec.defstruct(
-    "_Head", [(f"item{n}", Raw, Raw()) for n in range(_SAMPLE)], array_like=True
+    "_Head", [(f"item{n}", Raw, Raw()) for n in range(_MAX_SAMPLE)], array_like=True
 )
 _head = msgspec.json.Decoder(_Head).decode
 _KINDS = {b"{": "dict", b"[": "list", b'"': "str", b"t": "bool", b"f": "bool", b"n": "None"}
+_FORMATS = {
+    "digits": re.compile(rb'"-?\d{1,40}"'),
+    "decimal": re.compile(rb'"-?\d{1,40}\.\d{1,40}"'),
+    "YYYY-MM-DD": re.compile(rb'"\d{4}-[01]\d-[0-3]\d"'),
+    "ISO time": re.compile(rb'"\d{4}-[01]\d-[0-3]\dT\d\d:\d\d[\d:.+Z-]{0,24}"'),
+}
 _FIELD = re.compile(r"[_$@]{0,2}[A-Za-z]{1,30}(?:[_-][A-Za-z]{1,20}){0,5}")
 _NUMBERED = re.compile(r"(?i)(?:address|line|street|sha|md|ipv|utf|base|iso)_?\d{1,3}(?!\d)")
 _VOCABULARY = """
@@ -32,13 +38,30 @@ _VOCABULARY = """
 _FIELD_WORDS = frozenset(_VOCABULARY.split())
 
 
+class Shape(Struct, frozen=True, omit_defaults=True):
+    """The values that were seen in one place. Learned shapes are stored in this form."""
+
+    kinds: tuple[str, ...] = ()
+    format: str = ""
+    """What every string here was."""
+    items: "Shape | None" = None
+    """None if the lists were not read. If they were empty, it has no kinds."""
+    fields: "dict[str, Shape] | None" = None
+    """None if the objects were not read, or had nothing in common."""
+    values: "Shape | None" = None
+    """What is under the keys that are data."""
+    more_fields: bool = False
+    optional: bool = False
+    """For a field, whether some objects lacked it."""
+
+
 def _kind(raw: Raw) -> str:
     start = bytes(memoryview(raw)[:64])
     return _KINDS.get(start[:1]) or ("int" if start.lstrip(b"-").isdigit() else "float")
 
 
 def _looks_like_a_field(key: str) -> bool:
-    if len(key) > 40 or not _FIELD.fullmatch(_NUMBERED.sub("n", key)):
+    if len(key) > 40 or not key.isascii() or not _FIELD.fullmatch(_NUMBERED.sub("n", key)):
         return False
     parts = words(key)
     # Random tokens change case far more often than names do.
@@ -64,40 +87,70 @@ def _fields(objects: list[dict[str, Raw]]) -> list[str]:
     return keys if plurals and len(keys) <= 2 else familiar
 
 
-class _ShapeReader:
-    def __init__(self) -> None:
+def common_format(formats: set[str]) -> str:
+    """The format that strings of all these formats have, or nothing."""
+    if formats == {"digits", "decimal"}:
+        return "decimal"
+    return next(iter(formats)) if len(formats) == 1 else ""
+
+
+def _format(string: Raw) -> str:
+    return next((name for name, form in _FORMATS.items() if form.fullmatch(memoryview(string))), "")
+
+
+class ShapeReader:
+    """Reads `sample` values in each place, and keeps `max_keys` fields of an object."""
+
+    def __init__(self, sample: int = 5, max_keys: int = 24, max_key_length: int = 40) -> None:
+        self._sample, self._max_keys, self._max_key_length = sample, max_keys, max_key_length
         self._bytes_left = _MAX_READ
 
-    def shape(self, samples: list[Raw], depth: int) -> str:
-        """One shape for several values that sit in the same place."""
+    def read(self, samples: list[Raw], depth: int) -> Shape:
+        """One shape for several values that sit in the same place. Raises one of UNREADABLE."""
         kinds: dict[str, list[Raw]] = {}
-        for raw in samples[:_SAMPLE]:
+        for raw in samples[: self._sample]:
             kinds.setdefault(_kind(raw), []).append(raw)
-        shapes = []
-        for kind, alike in sorted(kinds.items(), key=lambda pair: pair[0] == "None"):
+        found = Shape(tuple(kinds), common_format({*map(_format, kinds.get("str", ()))}))
+        for kind, alike in kinds.items():
             if kind in ("dict", "list") and depth:
                 self._bytes_left -= sum(max(len(raw), 50_000) for raw in alike)
                 if self._bytes_left >= 0:
-                    kind = self._dict(alike, depth) if kind == "dict" else self._list(alike, depth)
-            shapes.append(kind)
-        return "|".join(shapes)
+                    found = (self._dict if kind == "dict" else self._list)(found, alike, depth)
+        return found
 
-    def _list(self, lists: list[Raw], depth: int) -> str:
-        items = [item for raw in lists for item in msgspec.structs.astuple(_head(raw)) if len(item)]
-        return f"[{self.shape(items, depth - 1)}]"
+    def _list(self, found: Shape, lists: list[Raw], depth: int) -> Shape:
+        items = [item for raw in lists for item in astuple(_head(raw)) if len(item)]
+        return replace(found, items=self.read(items, depth - 1))
 
-    def _dict(self, samples: list[Raw], depth: int) -> str:
+    def _dict(self, found: Shape, samples: list[Raw], depth: int) -> Shape:
         objects = [members(raw) for raw in samples]
-        fields = _fields(objects)
-        parts = [
-            f"{key}: {self.shape([item[key] for item in objects if key in item], depth - 1)}"
-            for key in fields[:_MAX_KEYS]
-        ]
-        named = set(fields)
-        others = (raw for item in objects for key, raw in item.items() if key not in named)
-        if rest := [*islice(others, _SAMPLE)]:
-            parts.append(f"<key>: {self.shape(rest, depth - 1)}")
-        return "{" + ", ".join([*parts, "…"] if len(fields) > _MAX_KEYS else parts) + "}"
+        named = [key for key in _fields(objects) if len(key) <= self._max_key_length]
+        fields = {}
+        for key in named[: self._max_keys]:
+            values = [item[key] for item in objects if key in item]
+            fields[key] = replace(self.read(values, depth - 1), optional=len(values) < len(objects))
+        is_named = set(named).__contains__
+        others = (raw for item in objects for key, raw in item.items() if not is_named(key))
+        rest = [*islice(others, self._sample)]
+        return replace(
+            found,
+            fields=fields,
+            values=self.read(rest, depth - 1) if rest else None,
+            more_fields=len(named) > self._max_keys,
+        )
+
+
+def _spell(found: Shape) -> str:
+    texts = []
+    for kind in sorted(found.kinds, key=lambda kind: kind == "None"):
+        if kind == "list" and found.items is not None:
+            kind = f"[{_spell(found.items)}]"
+        elif kind == "dict" and found.fields is not None:
+            parts = [f"{key}: {_spell(each)}" for key, each in found.fields.items()]
+            parts += [f"<key>: {_spell(found.values)}"] if found.values else []
+            kind = "{" + ", ".join([*parts, "…"] if found.more_fields else parts) + "}"
+        texts.append(kind)
+    return "|".join(texts)
 
 
 def shape(result: bytes) -> str:
@@ -106,7 +159,7 @@ def shape(result: bytes) -> str:
     text = _kind(raw)
     for depth in (5, 3, 2, 1) if len(result) < 1024 * 1024 else (3,):
         try:
-            text = _ShapeReader().shape([raw], depth)
+            text = _spell(ShapeReader().read([raw], depth))
         except UNREADABLE:
             break
         if len(text) <= _WIDTH:

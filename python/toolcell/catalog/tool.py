@@ -4,7 +4,7 @@ Whatever needs a schema is worked out on first use.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from functools import cached_property
 from itertools import islice
@@ -12,12 +12,15 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from toolcell.catalog.learning import LearnedShape, to_type
 from toolcell.catalog.names import MAX_NAME, PythonNames, closest, plain, quoted
 from toolcell.catalog.paging_parameters import PagingParameters
 from toolcell.catalog.schemas import BadSchema, Schema, SchemaChecker, object_at
 from toolcell.catalog.types import ANY, Type, TypeReader, flatten, literal, required_names, show
 from toolcell.contract import Access, Skill, ToolSpec
-from toolcell.policy import Rule
+from toolcell.policy import CLIENT, Rule
+from toolcell.policy.lock import fingerprint
+from toolcell.record import digest
 
 _MAX_PARAMETERS = 500
 _SIGNATURE_WIDTH = 600
@@ -319,15 +322,26 @@ class Entry(Struct, frozen=True, kw_only=True):
     approval: bool
 
 
+def _says_nothing(stated: Type) -> bool:
+    """Whether a type names no key and no scalar, as `list[dict]` does not."""
+    if stated.kind in ("scalar", "literal"):
+        return stated.text == "None"
+    return not stated.fields and all(map(_says_nothing, stated.parts))
+
+
 class Tool:
     """An allowed tool. `path` is its `server.tool` in Python, if it has such a spelling."""
 
-    def __init__(self, server: str, spec: ToolSpec, rule: Rule, path: str | None) -> None:
+    def __init__(
+        self, server: str, spec: ToolSpec, rule: Rule, path: str | None, address: str = ""
+    ) -> None:
         self.server = server
         self.name = spec.name
         self.spec = spec
         self.rule = rule
         self.path = path
+        self._address = address
+        self._learned = ANY
 
     def __repr__(self) -> str:
         return f"<Tool {self.call_name}>"
@@ -353,16 +367,48 @@ class Tool:
         """The parameters that select a page."""
         return PagingParameters(self.parameters)
 
-    @cached_property
+    @property
     def returns(self) -> Type:
-        """The type of what a script gets back, as far as the output schema tells."""
+        """What a script gets back: as declared, or else by the output schema, or as learned."""
+        return self._stated[0] if self._learned == ANY else self._learned
+
+    @cached_property
+    def _stated(self) -> tuple[Type, bool]:
+        """The type by the policy or the output schema, and whether replies could tell more."""
+        if declared := self.rule.returns:
+            return TypeReader(declared).read(declared), False
         schema = self.spec.output_schema or {}
         properties = object_at(schema, "properties")
         wrapped = len(properties) == 1 and "result" in properties
         found = TypeReader(schema).read(properties["result"] if wrapped else schema)
-        if wrapped and found.text == "str" and self.rule.results != "text":
-            return ANY  # text that holds JSON arrives parsed
-        return found
+        # Text that holds JSON arrives parsed.
+        if wrapped and self.rule.results != "text" and any(o.text == "str" for o in found.options):
+            return (ANY if found.text == "str" else found), True
+        return found, _says_nothing(found)
+
+    @property
+    def needs_shape(self) -> bool:
+        """Whether only its replies can tell what it returns."""
+        return self._stated[1]
+
+    @cached_property
+    def definition(self) -> str:
+        """A digest of all that a learned shape depends on."""
+        return digest(self._address, fingerprint(self.spec), self.rule.results)
+
+    @property
+    def shape_key(self) -> str:
+        """What its shape is stored under. Callers may give different tools the same name."""
+        return f"{self.server}.{self.definition if self.server == CLIENT else self.name}"
+
+    def with_shape(self, shapes: Mapping[str, LearnedShape]) -> "Tool":
+        """A copy that returns its learned shape, or this tool if none applies."""
+        learned = shapes.get(self.shape_key)
+        if learned is None or not self.needs_shape or learned.definition != self.definition:
+            return self
+        tool = Tool(self.server, self.spec, self.rule, self.path, self._address)
+        tool.parameters, tool._learned = self.parameters, to_type(learned.shape)
+        return tool
 
     @property
     def mark(self) -> str:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from toolcell.catalog import Tool
 from toolcell.contract import Call, Error, Grant, Refused, Result
 from toolcell.masking import redact
 from toolcell.record import Record
@@ -67,6 +68,8 @@ class Run:
         """A replay for audit, in which only the journal answers and nothing is stored."""
         self.client_results: Mapping[str, str] = {}
         """What the client's own tools returned, by call id."""
+        self.samples: dict[Tool, list[bytes]] = {}
+        """A few replies of each tool whose shape can be learned."""
 
         self._policies = policies
         self.runtime = policies.of_run(journal.request)

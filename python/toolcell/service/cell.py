@@ -26,6 +26,7 @@ from toolcell.policy import Policy, PolicyError, load_policies
 from toolcell.record import Filter, Listing, Record, digest, new_run_id
 from toolcell.runs import access
 from toolcell.runs.journal import Journal
+from toolcell.runs.learned_shapes import ShapeLearner
 from toolcell.runs.policies import Policies
 from toolcell.runs.run import Run
 from toolcell.service import intake
@@ -71,7 +72,8 @@ class Toolcell:
         self.store.shared |= settings.shared_store
         self._policies = Policies(named, settings.relist)
         self._workers = Workers()
-        self._runner = Runner(settings, self._policies, self._workers)
+        self._shapes = ShapeLearner(self.store)
+        self._runner = Runner(settings, self._policies, self._workers, self._shapes)
         self._records = Records(self.store, self._policies, self._runner)
         self._resumer = Resumer(self.store, self._policies, self._runner)
         self._started = False
@@ -111,7 +113,7 @@ class Toolcell:
     async def close(self) -> None:
         await self.drain(0)
         self._started = False
-        await asyncio.gather(self._policies.close(), self._workers.close())
+        await asyncio.gather(self._policies.close(), self._workers.close(), self._shapes.close())
         await self.store.close()
 
     async def __aenter__(self) -> Self:
@@ -163,9 +165,10 @@ class Toolcell:
         grant: Grant = OWNER,
         client_tools: Sequence[ToolSpec] = (),
     ) -> Catalog:
-        """The tools that this grant may use."""
+        """The tools that this grant may use, with the shapes that its tenant has learned."""
         runtime = self._policies.current[self.policy_for(policy, grant).name]
-        return runtime.catalog(read_only=grant.mode == "read", client_tools=client_tools)
+        plain = runtime.view(read_only=grant.mode == "read", client_tools=client_tools)
+        return (await self._shapes.view(runtime.policy, grant.tenant, plain))()
 
     def subscribe(self, callback: Callable[[str], None]) -> Callable[[], None]:
         """Be told a policy's name when its tools change. Call the result to stop."""

@@ -17,6 +17,7 @@ from toolcell.policy import Policy
 from toolcell.record import Approval, warn_of_writes
 from toolcell.runs.access import for_response
 from toolcell.runs.journal import Journal
+from toolcell.runs.learned_shapes import ShapeLearner
 from toolcell.runs.policies import Policies
 from toolcell.runs.run import CANCELLED, Run, RunEnded, lease_lost
 from toolcell.service.intake import find_names
@@ -42,7 +43,9 @@ Claim = Callable[[Run], Awaitable[None]]
 class Runner:
     """Each run has its own task, so a caller who hangs up cannot cut its record short."""
 
-    def __init__(self, settings: Settings, policies: Policies, workers: Workers) -> None:
+    def __init__(
+        self, settings: Settings, policies: Policies, workers: Workers, shapes: ShapeLearner
+    ) -> None:
         self.draining = False
         self.observers: set[Callable[[Policy, Result], None]] = set()
         self.tasks: dict[Run, asyncio.Task[None]] = {}
@@ -50,6 +53,7 @@ class Runner:
         """The runs that this process holds."""
         self.memory = MemoryGuard(settings.max_memory, workers.pids, self._memory_of_runs)
         self._settings, self._policies, self._workers = settings, policies, workers
+        self._shapes = shapes
         self._by_tenant: Counter[str | None] = Counter()
         self._hosts: dict[Run, RunHost] = {}
         self._remote: dict[Run, RemoteRun] = {}
@@ -150,12 +154,15 @@ class Runner:
 
     def _report(self, run: Run, result: Result) -> None:
         _log.info("run", **_facts(run, result))
+        if samples := run.samples:
+            run.samples = {}
+            self._shapes.learn(run.policy, run.record.grant.tenant, samples)
         for observer in [*self.observers]:
             observer(run.policy, result)
 
     async def _attempt(self, run: Run) -> Result:
         began, loop, usage = time.perf_counter(), asyncio.get_running_loop(), run.journal.usage
-        host = self._hosts[run] = RunHost(run)
+        host = self._hosts[run] = RunHost(run, self._shapes)
         run.on_stop = host.stop
         if run.stop_reason:
             host.stop(run.stop_reason)

@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from datetime import datetime
 from functools import partial
@@ -37,6 +37,8 @@ _BATCH_SECONDS, _RETRY_SECONDS = 0.05, 0.5
 DAY = 86400.0
 # A short retention must not make a session forget what it has read.
 _SOURCES_AT_LEAST = 90 * DAY
+MAX_SHAPES = 500
+_SHAPES_TTL = 30 * DAY
 _RUN_ID = re.compile(r"ex_([0-9a-f]{12})[0-9a-f]{20}")
 _Work = Callable[[Connection], None]
 
@@ -361,6 +363,24 @@ class Store:
     async def recall(self, keys: Sequence[str]) -> dict[str, builtins.list[bytes]]:
         """The distinct unexpired values under each key. A key with none is left out."""
         return await self._database.run("read", lambda c: notes.load(c, "memory", keys))
+
+    async def shapes(self, scope: str) -> builtins.list[bytes]:
+        """The learned shapes of one tenant and policy."""
+        found = await self._database.run("read", lambda c: notes.load(c, "shapes", [scope]))
+        return found.get(scope, [])
+
+    async def update_shapes(
+        self, scope: str, change: Callable[[builtins.list[bytes]], Mapping[str, bytes]]
+    ) -> builtins.list[bytes]:
+        """Store the shapes, by name, that `change` makes of the present ones. Gives all of them.
+
+        Replicas take turns, so `change` sees every earlier update. It runs on another thread.
+        """
+        return await self._database.run(
+            "relaxed",
+            lambda c: notes.update(c, "shapes", scope, change, ttl=_SHAPES_TTL, most=MAX_SHAPES),
+            pool="queue",
+        )
 
     def _check_lease(self, lease: Lease) -> None:
         if not lease.valid():
