@@ -5,7 +5,7 @@ SECONDS ?= 600
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: setup runtime demo lint test test-slow test-postgres test-node test-browser test-model
-.PHONY: fuzz fuzz-ci bench soak pin
+.PHONY: test-search fuzz fuzz-ci bench soak pin
 
 setup: $(VENV)/.installed
 
@@ -47,6 +47,9 @@ test-node: runtime
 test-browser: runtime
 	$(PYTEST) -q -m browser
 
+test-search: runtime
+	$(PYTEST) -q -m search
+
 test-model: runtime
 	$(PYTEST) -q -m model
 
@@ -75,6 +78,6 @@ soak: runtime
 pin:
 	rm -rf .venv-pin && $(PYTHON) -m venv .venv-pin
 	.venv-pin/bin/python -m pip install --quiet --upgrade pip
-	.venv-pin/bin/python -m pip install --quiet ".[otel,postgres]" --group dev
+	.venv-pin/bin/python -m pip install --quiet ".[otel,postgres,search]" --group dev
 	.venv-pin/bin/python -m pip freeze --exclude toolcell > requirements-dev.txt
 	rm -rf .venv-pin

@@ -1,13 +1,16 @@
 """The tools that the host answers itself: `search_tools`, `describe_tool` and `get_run`."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from toolcell.catalog import NoSuchTool
+from toolcell.contract import Refused
 from toolcell.runs.access import owns
 from toolcell.runs.run import Run
+from toolcell.runs.search import run_search
 
 MarkSources = Callable[[Iterable[str]], Awaitable[None]]
 
@@ -55,7 +58,11 @@ async def call_builtin(
         return msgspec.json.encode(await _get_run(run, text, mark_sources))
     catalog = run.catalog()
     if name == "search_tools":
-        return msgspec.json.encode(catalog.search(text[:1000], limit=max(1, min(limit, 50))))
+        search = partial(catalog.search, text[:1000], limit=max(1, min(limit, 50)))
+        try:
+            return msgspec.json.encode(await run_search(catalog, search))
+        except Refused as error:
+            raise BuiltinToolError(str(error)) from None
     try:
         return msgspec.json.encode(catalog.describe(text[:300]))
     except NoSuchTool as error:

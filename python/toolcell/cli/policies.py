@@ -142,7 +142,7 @@ def init(
     outline = _outline(source, command, name, dict(headers), output.parent)
 
     from toolcell.cli.local import list_tools
-    from toolcell.policy.draft import draft, sort_tools
+    from toolcell.policy.draft import LARGE_CATALOG, draft, sort_tools
 
     for note in outline.notes:
         print_note(f"Note: {note}")
@@ -152,12 +152,15 @@ def init(
     found = {each: sort_tools(specs, outline.filters[each]) for each, specs in listings.items()}
     accepted = [server for server, tools in found.items() if _accepts_likely_reads(server, tools)]
     text = draft(outline, listings, accepted)
+    count = sum(each.count for each in found.values())
     if printing:
         click.echo(escape_controls(text).encode(), nl=False)
     else:
         _save(output, text)
-        tools = plural(sum(each.count for each in found.values()), "tool")
+        tools = plural(count, "tool")
         print_note(f"Wrote {output}: {plural(len(outline.servers), 'server')}, {tools}.")
+    if count >= LARGE_CATALOG:
+        print_note('Note: with this many tools, consider search = "semantic"; the draft says how.')
     for variable, key in sorted(outline.variables.items()):
         print_note(f"Set {variable}, for {key}.")
     if not printing:
@@ -169,12 +172,15 @@ def init(
 
 
 def _check_one(file: Path, strict: bool) -> bool:
+    from toolcell.catalog.embedding import load_model
     from toolcell.policy import PolicyError, load_policy
     from toolcell.policy.check import check_loaded
     from toolcell.runs.policies import with_skills
 
     try:
         policy, skills = with_skills(load_policy(file, secrets=False))
+        if policy.search == "semantic":
+            load_model(policy)
         report = check_loaded(policy, file)
     except PolicyError as error:
         click.secho(one_line(str(error)), fg="red")

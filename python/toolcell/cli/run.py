@@ -274,15 +274,33 @@ def demo(engine: str) -> None:
         raise click.exceptions.Exit(FAILED) from None
 
 
+def _prepare_policies(path: Path) -> None:
+    from toolcell.cli.search_model import prepare_model
+    from toolcell.policy import load_policy, policy_files
+
+    for policy in [load_policy(file, secrets=False) for file in policy_files(path)]:
+        if policy.search == "semantic":
+            folder = prepare_model(policy)
+            click.echo(one_line(f"The search model of {policy.name} is ready in {folder}"))
+
+
 @click.command()
-def build() -> None:
+@click.option(
+    "--policy",
+    "-p",
+    type=options.PATH,
+    help="Also fetch the search model of this policy, or of each in this folder.",
+)
+def build(policy: Path | None) -> None:
     """Build and cache the Wasm runtime ahead of its first use.
 
     This takes about a minute, and does nothing if the cache is good. TOOLCELL_CACHE moves the
-    cache.
+    cache. It needs no server and no secret.
     """
     from toolcell.engines.wasm.cache import cache_folder, load_runtime
     from toolcell.engines.wasm.settings import new_engine
 
+    if policy:
+        _prepare_policies(policy)
     _, digest = load_runtime(new_engine())
     click.echo(one_line(f"The Wasm runtime (build {digest}) is ready in {cache_folder()}"))

@@ -28,6 +28,13 @@ _PREAMBLE = """\
 # where each call waits for an approver. Move tools between the lists, and delete those that
 # scripts do not need. Then run `toolcell check` and `toolcell lock` on this file."""
 
+# About as many tools as fill the reference, past which a model has to search for them.
+LARGE_CATALOG = 50
+_SEARCH_ADVICE = """
+# With this many tools, a model has to search for them. To search by meaning and not by words,
+# uncomment the next line, run `pip install 'toolcell[search]'`, and then run
+# `toolcell build --policy` on this file."""
+
 
 class SortedTools(Struct, frozen=True):
     """A server's tools, each list by name. `likely_reads` have no hint but are named like reads."""
@@ -71,11 +78,14 @@ def draft(outline: DraftServers, listings: Listings, accepted: Collection[str] =
         lines += ["#", "# Set these environment variables:"]
         lines += [f"#   {name}, for {key}" for name, key in sorted(outline.variables.items())]
     lines += ["", "version = 1"]
+    listed = outline.servers.keys() & listings.keys()
+    found = {name: sort_tools(listings[name], outline.filters[name]) for name in listed}
+    if sum(tools.count for tools in found.values()) >= LARGE_CATALOG:
+        lines += [_SEARCH_ADVICE, '# search = "semantic"']
     for name, table in outline.servers.items():
         lines += ["", f"[servers.{name}]", *_connection_lines(table)]
         if name in listings:
-            tools = sort_tools(listings[name], outline.filters[name])
-            lines += _tool_lines(outline, tools, name in accepted)
+            lines += _tool_lines(outline, found[name], name in accepted)
         else:
             lines += _filter_lines(outline.filters[name])
             lines += ["# Its tools could not be listed. Name them here.", "read = []", "write = []"]
