@@ -193,10 +193,10 @@ class Broker:
         if invocation.paged:
             kwargs, options = paging.split_options(tool, kwargs)
         active.arguments = tool.arguments(active.args, kwargs)
-        self._record_arguments(call, active.arguments)
+        self._record_arguments(call, active.arguments, given)
         bound = self._bind(active, tool)
         if tool.rule.bind_arguments:
-            self._record_arguments(call, bound.arguments)
+            self._record_arguments(call, bound.arguments, given)
 
         if entry.pending and entry.pending.reason == "client":
             reply = self._client_reply(active, call, tool, bound)
@@ -227,8 +227,8 @@ class Broker:
                 value = reply.as_list() if tool.rule.results == "list" else reply.value
                 self._run.samples[tool] = [*kept, value]
 
-    def _record_arguments(self, call: Call, arguments: dict[str, Any]) -> None:
-        shown, hidden = self._policy.redacted(arguments)
+    def _record_arguments(self, call: Call, arguments: dict[str, Any], given: object) -> None:
+        shown, hidden = self._policy.redacted(arguments, given)
         call.arguments = redact(shown, self._run.secrets)
         note_secrets(self._journal.hidden, hidden)
 

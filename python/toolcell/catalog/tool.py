@@ -10,10 +10,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from toolcell.catalog.learning import LearnedShape, to_type
-from toolcell.catalog.names import MAX_NAME, PythonNames, closest, plain, quoted
+from toolcell.catalog.names import MAX_NAME, PythonNames, closest, plain, quoted, words
 from toolcell.catalog.paging_parameters import PagingParameters
 from toolcell.catalog.schemas import BadSchema, Schema, SchemaChecker, object_at
 from toolcell.catalog.types import ANY, Type, TypeReader, flatten, literal, required_names, show
@@ -28,6 +29,10 @@ _JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _CONDITIONS = ("anyOf", "oneOf", "if", "dependentSchemas")
 # No leading zeros: "007" is an id.
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,60})?(?:[eE][+-]?[0-9]{1,2})?")
+_SAYS_JSON = re.compile(
+    r"(?i)(?<![.\w])(?<!not )(?<!non-)json\b(?![ -](?:path|pointer|file|filename|url|key)s?\b)"
+)
+_JSON_MEDIA_TYPE = re.compile(r"(?i)\w+/(?:[\w.-]+\+)?json(?:;|$)")
 _MAX_STEPS = 20_000
 _MAX_DEPTH = 32
 
@@ -126,7 +131,7 @@ class Parameters:
         if args:
             listed = self.listed
             one_dict = len(args) == 1 and isinstance(args[0], dict)
-            if one_dict and not (listed and listed[0].type.takes_dict):
+            if one_dict and not self._is_first_argument(args[0]):
                 pairs = [*args[0].items(), *pairs]
             elif len(args) > len(listed):
                 raise BadArguments(f"takes {len(listed)} positional arguments, but got {len(args)}")
@@ -155,6 +160,19 @@ class Parameters:
             arguments = {wire: fitted[wire] for wire in arguments}
             self._check(arguments)
         return arguments
+
+    def _is_first_argument(self, lone: dict[str, Any]) -> bool:
+        """Whether a lone dict is the first parameter's value, rather than the keywords."""
+        if not self.listed:
+            return False
+        first = self.listed[0]
+        if first.type.takes_dict:
+            return True
+        if self.open or lone.keys() <= self.wires.keys():
+            return False
+        return isinstance(
+            _ArgumentFitter(self._schema).convert(lone, [first.schema], first.wire), str
+        )
 
     def _unknown_keyword(self, name: str) -> str:
         if name in self._ambiguous:
@@ -228,31 +246,33 @@ class _ArgumentFitter:
     """Adds the defaults of required keys, and turns strings into numbers where the schema wants.
 
     A Decimal arrives as a string. It stays one if the schema also allows a string, or once the step
-    budget is spent.
+    budget is spent. A list or dict becomes JSON text where the schema wants only that.
     """
 
     def __init__(self, root: Schema) -> None:
         self._root = root
         self._steps = _MAX_STEPS
 
-    def convert(self, value: Any, schemas: list[Any], depth: int = 0) -> Any:
-        """A copy of `value`, which is to match one of `schemas`."""
+    def convert(self, value: Any, schemas: list[Any], name: str = "", depth: int = 0) -> Any:
+        """A copy of `value`, which is under the key `name` and is to match one of `schemas`."""
         if depth > _MAX_DEPTH or not isinstance(value, str | list | dict):
             return value
         choices = self._alternatives(schemas)
         if isinstance(value, str):
             return _to_number(value, {kind for choice in choices for kind in _types(choice)})
         wanted = "array" if isinstance(value, list) else "object"
+        strings = [choice for choice in choices if "string" in _types(choice)]
         choices = [choice for choice in choices if wanted in _types(choice)]
         if not choices:
-            return value
+            takes_json = strings and _takes_json(name, [*schemas, *strings])
+            return msgspec.json.encode(value).decode() if takes_json else value
         if isinstance(value, list):
             return [
-                self.convert(item, self._child_schemas(choices, index), depth + 1)
+                self.convert(item, self._child_schemas(choices, index), name, depth + 1)
                 for index, item in enumerate(value)
             ]
         converted = {
-            key: self.convert(item, self._child_schemas(choices, key), depth + 1)
+            key: self.convert(item, self._child_schemas(choices, key), key, depth + 1)
             for key, item in value.items()
         }
         for key in sorted(required_names(choices[0]) - value.keys()) if len(choices) == 1 else ():
@@ -283,6 +303,20 @@ class _ArgumentFitter:
 
     def _child_schemas(self, choices: list[Schema], key: int | str) -> list[Any]:
         return [_child_schema(choice, key) for choice in choices] if self._steps > 0 else []
+
+
+def _takes_json(name: str, schemas: list[Any]) -> bool:
+    """Whether the name or the schemas of a string say that it holds JSON."""
+
+    def texts(*keys: str) -> list[str]:
+        found = (each.get(key) for each in schemas if isinstance(each, dict) for key in keys)
+        return [text[:2000] for text in found if isinstance(text, str)]
+
+    if media_types := texts("contentMediaType"):
+        return any(map(_JSON_MEDIA_TYPE.match, media_types))
+    return any(
+        map(_SAYS_JSON.search, [" ".join(words(name[:80])), *texts("format", "description")])
+    )
 
 
 def _child_schema(schema: Schema, key: int | str) -> Any:

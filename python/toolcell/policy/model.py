@@ -1,5 +1,6 @@
 """A loaded policy: its servers, its rule for each tool, and the arguments that it redacts."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
@@ -8,6 +9,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from toolcell.contract import Access, EngineName, ToolSpec
@@ -330,9 +332,22 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
         """Whether earlier calls can change the decision on this one."""
         return any(matches_call(flow.to, server, tool) for flow in self.flows)
 
-    def redacted(self, value: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """A copy with secret-named keys hidden at any depth, and the hidden values as text."""
+    def redacted(
+        self, value: dict[str, Any], given: object = None
+    ) -> tuple[dict[str, Any], list[str]]:
+        """A copy with secret-named keys hidden at any depth, and the hidden values as text.
+
+        `given` is what a script passed. Keys are also hidden in JSON text that was made from it.
+        """
         hidden: list[str] = []
+        given_values: set[object] = set()
+
+        def is_made_text(item: object) -> bool:
+            if not (given and isinstance(item, str) and item.startswith(("{", "["))):
+                return False
+            if not given_values:
+                given_values.update([None, *leaves(given)])
+            return item not in given_values
 
         def copy(item: Any, name: object = None) -> Any:
             if isinstance(name, str) and (
@@ -342,6 +357,11 @@ class Policy(Struct, frozen=True, kw_only=True, dict=True):
                 return HIDDEN
             if isinstance(item, dict):
                 return {key: copy(each, key) for key, each in item.items()}
+            if is_made_text(item):
+                with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                    parsed = msgspec.json.decode(item)
+                    if (shown := copy(parsed)) != parsed:
+                        return msgspec.json.encode(shown).decode()
             return [copy(each) for each in item] if isinstance(item, list | tuple) else item
 
         return copy(value), hidden
