@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from toolcell.catalog import Catalog
 from toolcell.contract import Grant, Mode, Refused, Request, ToolSpec
+from toolcell.policy import parse_reference_budget
 from toolcell.record import Record
 from toolcell.runs.access import narrower_mode
 from toolcell.service import Toolcell
@@ -52,3 +53,13 @@ class Caller(Struct):
 
 def narrowest(one: Mode | None, other: Mode) -> Mode:
     return narrower_mode(one, Grant(mode=other))
+
+
+def budget_of(values: Sequence[str]) -> int | None:
+    """The reference's size in bytes, from the values of the query key `budget`. Raises Refused."""
+    if len(values) > 1:
+        raise Refused(400, "was sent more than once", field="budget")
+    try:
+        return parse_reference_budget(values[0]) if values and values[0] else None
+    except ValueError as error:
+        raise Refused(400, str(error), field="budget") from None

@@ -156,3 +156,10 @@ def test_a_down_server_that_allows_a_name_wins_over_one_that_denies_it():
     tools = Catalog(policy("down", top=other), {"up": [spec("get")]})
     error = refusal(tools, "bare", "get")
     assert (error.cause, error.server) == ("down", "down")
+
+
+def test_the_policy_sets_the_default_budget():
+    specs = [spec(f"tool_{number}", description="Does a thing. " * 5) for number in range(30)]
+    small, usual = catalog(*specs, top="reference_budget = 1000"), catalog(*specs)
+    assert small.reference() == usual.reference(1000) != usual.reference()
+    assert small.instructions() == usual.instructions(1000) != usual.instructions()

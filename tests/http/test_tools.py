@@ -14,6 +14,12 @@ async def test_the_reference_is_plain_text(stack, http):
     assert "environment" not in text
 
 
+async def test_a_budget_overrides_the_policys(stack, http):
+    small = await ok(http.get("/tools?budget=0.5KB"))
+    assert small == await ok(http.get("/tools?budget=500"))
+    assert len(small.encode()) <= 500 < len(await ok(http.get("/tools")))
+
+
 async def test_a_query_keeps_the_best_matches(http):
     text = await ok(http.get("/tools?query=refund&limit=1"))
     assert "refund(" in text

@@ -90,7 +90,7 @@ async def test_a_bad_post_leaves_the_stream_working(stack):
 
 async def test_a_post_cannot_ask_for_other_options_than_its_stream_has(stack):
     async with link(stack.local) as (_, post):
-        for query in ("mode=dry_run", "dry_run=1", "session=a", "policy=other"):
+        for query in ("mode=dry_run", "dry_run=1", "session=a", "policy=other", "budget=2KB"):
             await refused(post(call(WRITE), query=f"&{query}"), 400, query.partition("=")[0])
     assert stack.written() == []
 

@@ -24,6 +24,14 @@ async def test_one_tool_with_the_live_reference(stack, transport):
     assert record.result.stdout == "é 42\n"
 
 
+async def test_a_budget_in_the_query_sizes_the_reference(stack, transport):
+    async with connect(stack.local, transport, query="?budget=0.6KB") as client:
+        text = await description(client)
+    catalog = await stack.cell.catalog()
+    assert text == catalog.instructions(600)
+    assert len(text) < len(catalog.instructions())
+
+
 async def test_errors_and_warnings_are_in_the_text(stack, transport):
     async with connect(stack.local, transport) as client:
         text, failed = await run(client, "print('so far')\n1 / 0")

@@ -2,8 +2,8 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Literal
 
 import msgspec
@@ -289,17 +289,19 @@ class Catalog:
         near = self._nearest(name)
         return near.call_name if near else None
 
-    def reference(self, budget: int = reference.BUDGET) -> str:
-        """Every signature if they fit in `budget` bytes, or else an index."""
+    def reference(self, budget: int | None = None) -> str:
+        """Every signature if they fit in `budget` bytes, or the policy's, or else an index."""
+        budget = self.policy.reference_budget if budget is None else budget
         return reference.listing(self._shown, budget) or reference.index(self._shown, budget)
 
     @cached_property
-    def _instructions(self) -> str:
-        return instructions(self._shown, self.policy, self.bare, self.policy.reference_budget)
+    def _instructions(self) -> Callable[[int], str]:
+        # Bounded, because callers choose the budgets.
+        return lru_cache(maxsize=4)(partial(instructions, self._shown, self.policy, self.bare))
 
-    def instructions(self) -> str:
+    def instructions(self, budget: int | None = None) -> str:
         """How to write a script, then the reference: the description of `execute_python`."""
-        return self._instructions
+        return self._instructions(self.policy.reference_budget if budget is None else budget)
 
     @cached_property
     def _index(self) -> SearchIndex:

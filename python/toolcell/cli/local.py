@@ -32,6 +32,7 @@ from toolcell.upstream import NotSent, Upstreams
 
 # The service imports SQLAlchemy, which is slow and which `list_tools` does not need.
 if TYPE_CHECKING:
+    from toolcell.catalog import Catalog
     from toolcell.service import Settings, Toolcell
 
 T = TypeVar("T")
@@ -116,6 +117,26 @@ def list_tools(policy: Policy) -> Mapping[str, Sequence[ToolSpec]]:
             await upstreams.close()
 
     return run_quietly(ask())
+
+
+def with_stored_shapes(catalog: "Catalog", store_url: str | None, tenant: str | None) -> "Catalog":
+    """`catalog` with the shapes that runs have learned. It warns if the store cannot be read."""
+    from toolcell.runs.learned_shapes import ShapeLearner
+    from toolcell.store import Store, StoreError
+
+    async def read() -> "Catalog":
+        store = Store(store_url, retention=None)
+        # A SQLite file that does not exist has no shapes, and opening it would create it.
+        if not (store.shared or await asyncio.to_thread(os.path.exists, store.name)):
+            return catalog
+        async with store:
+            return (await ShapeLearner(store).view(catalog.policy, tenant, lambda: catalog))()
+
+    try:
+        return run_quietly(read()) if catalog.policy.learn_shapes else catalog
+    except StoreError as error:
+        warn(f"learned shapes are not shown: {error}")
+        return catalog
 
 
 async def _wait_for_servers(upstreams: Upstreams, servers: Iterable[str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 from aiohttp import hdrs, web
 
+from toolcell.caller import budget_of
 from toolcell.catalog import Entry
 from toolcell.contract import EngineName, Grant, Label, Mode, Refused, Scope
 from toolcell.service import Toolcell
@@ -18,6 +19,7 @@ class ToolsQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     limit: Annotated[int, msgspec.Meta(ge=1, le=100)] = 8
     format: Literal["text", "json", "pyi"] | None = None
     policy: Label | None = None
+    budget: Label | None = None
 
 
 class Tools(msgspec.Struct, frozen=True):
@@ -63,6 +65,7 @@ def mount(app: web.Application, cell: Toolcell) -> None:
     async def tools(request: web.Request) -> web.Response:
         grant, asked = _any_scope(request), read_query(request, ToolsQuery)
         policy = cell.policy_for(label(request, "Toolcell-Policy", "policy"), grant).name
+        budget = budget_of(request.query.getall("budget", ()))
         catalog = await cell.catalog(policy, grant=grant)
         wants_json = request.headers.get(hdrs.ACCEPT, "").startswith("application/json")
         match asked.format or ("json" if wants_json else "text"), asked.query:
@@ -78,7 +81,7 @@ def mount(app: web.Application, cell: Toolcell) -> None:
             case _, str(query):
                 response = web.Response(text=catalog.search(query, asked.limit))
             case _:
-                response = web.Response(text=catalog.reference())
+                response = web.Response(text=catalog.reference(budget))
         # The text comes from tool servers, so a browser must never treat it as HTML.
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers[hdrs.CACHE_CONTROL] = "no-store"

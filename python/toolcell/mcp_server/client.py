@@ -11,7 +11,7 @@ from mcp.server import ServerRequestContext
 from msgspec import field
 from msgspec.structs import replace
 
-from toolcell.caller import Caller
+from toolcell.caller import Caller, budget_of
 from toolcell.contract import Grant, Refused
 from toolcell.grants import seconds_left
 from toolcell.record import digest
@@ -30,6 +30,8 @@ class McpClient(Caller):
     """A caller on a connection. The SDK passes it to each handler as the lifespan context."""
 
     initialized: asyncio.Event = field(default_factory=asyncio.Event)
+    budget: int | None = None
+    """The size of its reference, if not the policy's."""
 
     def current_grant(self) -> Grant:
         """Raises Refused if the grant has expired since the connection opened."""
@@ -43,8 +45,10 @@ Context: TypeAlias = ServerRequestContext[McpClient, Any]
 
 
 def caller_of(cell: Toolcell, request: web.Request) -> McpClient:
-    """The request's grant, policy, session and mode. Raises Refused."""
-    return McpClient.of(cell, grant_of(request, "execute"), *selection(request))
+    """The request's grant, policy, session, mode and budget. Raises Refused."""
+    caller = McpClient.of(cell, grant_of(request, "execute"), *selection(request))
+    caller.budget = budget_of(request.query.getall("budget", ()))
+    return caller
 
 
 def fingerprint(grant: Grant, *parts: object) -> str:

@@ -15,7 +15,7 @@ from mcp.shared.dispatcher import coerce_request_id
 from mcp.shared.message import SessionMessage
 from pydantic import ValidationError
 
-from toolcell.caller import narrowest
+from toolcell.caller import budget_of, narrowest
 from toolcell.contract import Grant, Refused
 from toolcell.grants import seconds_left
 from toolcell.mcp_server.client import LIST_CHANGED, PING_EVERY, McpClient, caller_of, fingerprint
@@ -107,6 +107,8 @@ def _check_options(request: web.Request, caller: McpClient) -> None:
     advice = "differs from the stream's; set it when you open /sse"
     if narrowest(mode_of(request), caller.mode) != caller.mode:
         raise Refused(400, advice, field="mode")
+    if budget_of(request.query.getall("budget", ())) not in (None, caller.budget):
+        raise Refused(400, advice, field="budget")
     for field, value in (("policy", caller.policy), ("session", caller.session)):
         if any(asked != value for asked in request.query.getall(field, ())):
             raise Refused(400, advice, field=field)
