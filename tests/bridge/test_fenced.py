@@ -45,6 +45,57 @@ async def test_a_cut_off_block_never_runs(fenced, model, shop, reply):
     assert "cut off" in model.requests[1]["messages"][-1]["content"] and shop.writes() == []
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "mcp.shop.add(40, 2)",
+        "`add(a=40, b=2)`\n",
+        "```\nprint(mcp.shop.add(40, 2))\n```",
+        "total = mcp.shop.add(\n    40, 2\n)\nprint(total)",
+    ],
+)
+async def test_a_reply_that_only_calls_a_read_is_run(fenced, model, stream, reply):
+    model.plan(Reply(reply), Reply("It is 42."))
+    assert await Agent(fenced, stream=stream).say("40+2?") == "It is 42."
+    *_, script, output = model.requests[1]["messages"]
+    assert script["content"].startswith("```python\n") and output["content"].endswith("\n42")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        EMAIL,
+        f"mcp.shop.add(1, {EMAIL})",
+        "call_tool('shop.send_email', {'to': 'bo@example.com'})",
+        "lookup(key='n')",
+        '<tool_call>[{"name": "add", "arguments": {"a": 1, "b": 2}}]</tool_call>',
+        '{"name": "execute_python", "arguments": {"code": "1"}}',
+    ],
+)
+async def test_any_other_bare_call_is_neither_run_nor_shown(fenced, model, shop, stream, reply):
+    model.plan(Reply(reply), Reply("Shall I?"))
+    agent = Agent(fenced, stream=stream, tools=[tool("lookup", key="string")])
+    assert (await agent.say("go"), agent.bill["runs"], shop.writes()) == ("Shall I?", [], [])
+    assert "only a ```python block runs" in model.requests[1]["messages"][-1]["content"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Yes",
+        "sqrt(2)",
+        "f('add')",
+        "add(a, b) sums two numbers (or more)",
+        "Use mcp.shop.add(1, 2)",
+        '{"name": "add", "age": 3}',
+    ],
+)
+async def test_an_answer_that_looks_a_little_like_a_call_is_an_answer(fenced, model, stream, reply):
+    model.plan(Reply(reply))
+    agent = Agent(fenced, stream=stream)
+    assert (await agent.say("go"), agent.bill["runs"]) == (reply, [])
+
+
 async def test_fenced_code_is_only_text_unless_asked_for(agent, model, shop):
     model.plan(Reply(text := f"```python\n{EMAIL}\n```"))
     assert (await agent.say("go"), shop.writes()) == (text, [])

@@ -1,6 +1,7 @@
 """Scripts as fenced code, for a model that is served with no tool parser."""
 
 import re
+from collections.abc import Container
 
 import msgspec
 from msgspec import Struct
@@ -14,6 +15,15 @@ _THOUGHT = re.compile(r"<(/?)think(?:ing)?>")
 _AFTER_THOUGHT = re.compile(r"</think(?:ing)?>")
 _NEXT = re.compile(f"{_OPENING.pattern}|<think(?:ing)?>", re.IGNORECASE)
 _LONG_QUOTE = re.compile("\"\"\"|'''")
+
+_MAX_BARE = 4000
+_OPENS_LIKE_A_CALL = re.compile(r'[\s`]*(?:[\w.]+\(|\w+ = |await |<tool_call>|\[?\s*\{\s*"name")')
+_STRING = re.compile(r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'""")
+_BRACKETS = re.compile(r"\([^()\[\]]*\)|\[[^()\[\]]*\]")
+_CALL_LINE = re.compile(r"(?:\w+ = )?(?:await )?\w[\w.]*§[\w.§]*(?<!\.)")
+_JSON_CALL = re.compile(
+    r'(?:<tool_call>)?[\s\[]*\{\s*"name":\s*"(?:\w+\.)*([\w-]+)",\s*"(?:arguments|parameters)"'
+)
 
 
 class CodeBlock(Struct, frozen=True):
@@ -69,20 +79,40 @@ def _dedent(lines: list[str]) -> str:
     return "".join(f"{line[margin:]}\n" for line in lines)
 
 
+def bare_call(text: str, tools: Container[str]) -> str | None:
+    """The code of a reply that is only calls, with no Python fence, if it names one of `tools`."""
+    if len(text) > _MAX_BARE or not _OPENS_LIKE_A_CALL.match(text):
+        return None
+    code = text.strip().strip("`").strip()
+    if as_json := _JSON_CALL.match(code):
+        return code if as_json[1] in tools else None
+    outline = without_strings = _STRING.sub("", code)
+    for _ in range(20):
+        outline = _BRACKETS.sub("§", outline)
+    if all(_CALL_LINE.fullmatch(line.rstrip()) for line in outline.splitlines() if line.strip()):
+        return code if any(name in tools for name in re.findall(r"\w+", without_strings)) else None
+    return None
+
+
 class FenceFilter:
-    """Passes streamed text on, and holds back everything from a possible Python fence."""
+    """Passes streamed text on. Holds back a possible bare call, and all from a Python fence."""
 
     def __init__(self) -> None:
         self.passed = 0
         self._held = ""
-        self._in_fence = False
+        self._holds_all = False
 
     def feed(self, text: str) -> str:
-        if self._in_fence:
+        if self._holds_all:
             return ""
         text = self._held + text
+        if not self.passed:
+            self._holds_all = _OPENS_LIKE_A_CALL.match(text) is not None
+            if self._holds_all or (len(text) < 300 and len(text.split()) < 3):
+                self._held = text
+                return ""
         mark = _MARK.search(text)
-        self._in_fence = mark is not None
+        self._holds_all = mark is not None
         mark = mark or _MARK_SO_FAR.search(text)
         assert mark
         end = len(text[: mark.start()].rstrip("`"))

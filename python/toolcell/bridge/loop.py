@@ -25,7 +25,7 @@ from toolcell.bridge.history import (
 )
 from toolcell.bridge.model import ModelServer
 from toolcell.bridge.options import BridgeOptions
-from toolcell.bridge.prompt import ModelReply, model_request, parse_reply, tool_choice
+from toolcell.bridge.prompt import ModelReply, model_request, parse_reply, script_names, tool_choice
 from toolcell.bridge.runs import CallerRuns, RetryRecovery
 from toolcell.bridge.steps import Accounting, Answer, ChatError, Emit, ScriptStarted, Step
 from toolcell.bridge.streaming import StreamedText
@@ -197,6 +197,7 @@ class ChatLoop:
         given = tool_results(chat.messages)
         catalog = await caller.catalog(self._cell, routes.script)
         self._instructions = catalog.instructions()
+        self._names = script_names(catalog)
         # A server that is down has no tools in the catalog, and may be back within this request.
         writes = any(tool.rule.access == "write" for tool in catalog.tools)
         self._may_write = writes or bool(self._cell.servers_down())
@@ -322,7 +323,13 @@ class ChatLoop:
         self._streamed.new_turn(fenced=fenced, hidden=bool(chat.format) and choice != "none")
         completion = await self._model.complete(body, self._cost, self._streamed.show)
         callable_now = direct if choice != "none" else ()
-        return parse_reply(completion, callable_now, fenced=fenced, token_limits=chat.token_limits)
+        return parse_reply(
+            completion,
+            callable_now,
+            fenced=fenced,
+            names=self._names,
+            token_limits=chat.token_limits,
+        )
 
     async def _return_answer(self, reply: ModelReply) -> Answer:
         state = self._history.state

@@ -1,6 +1,7 @@
 """Build the request to the model, and parse its reply into an answer or a queue of scripts."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -14,9 +15,12 @@ from toolcell.bridge.chat import (
     parse_script_call_id,
     tool_call,
 )
-from toolcell.bridge.fenced import find_block, without_tool_roles
+from toolcell.bridge.fenced import bare_call, find_block, without_tool_roles
 from toolcell.bridge.history import QueuedCall
 from toolcell.bridge.model import Completion, ModelCall
+from toolcell.catalog import Catalog
+from toolcell.catalog.names import python_name
+from toolcell.policy import CLIENT
 
 MAX_SCRIPTS = 8
 
@@ -37,6 +41,7 @@ _ANSWER_NOW = "\n\nNo more scripts will run. Give your answer now."
 _CUT_OFF = "Not run: your reply was cut off. Write a shorter script."
 _AFTER_SCRIPT = "Not sent: it came with other calls. Read their output, then call it by itself."
 _BROKEN = "Not sent: its arguments are not a JSON object. Make the call again."
+_NO_FENCE = "Not run: only a ```python block runs. Call the function in one, and print the answer."
 _TOO_MANY = f"Not run: one reply runs at most {MAX_SCRIPTS} scripts. Put the work in one."
 
 
@@ -141,18 +146,46 @@ def _as_history(call: ModelCall) -> Message:
     return tool_call(call.id, call.name or EXECUTE, call.arguments if _well_formed(call) else {})
 
 
+def script_names(catalog: Catalog) -> dict[str, bool]:
+    """The names by which a reply may call something, and whether each surely only reads."""
+    names = dict.fromkeys([EXECUTE, "call_tool", "call_raw", *catalog.skills], False)
+    names |= dict.fromkeys(["search_tools", "describe_tool"], True)
+    for tool in catalog.tools:
+        reads = tool.rule.access == "read" and tool.server != CLIENT
+        for name in {tool.name, python_name(tool.name)}:
+            names[name] = names.get(name, True) and reads
+    return names
+
+
+def _script_call(code: str) -> ModelCall:
+    return ModelCall("", EXECUTE, msgspec.json.encode({"code": code}).decode())
+
+
 def parse_reply(
-    completion: Completion, direct: Collection[str], *, fenced: bool, token_limits: tuple[int, ...]
+    completion: Completion,
+    direct: Collection[str],
+    *,
+    fenced: bool,
+    names: Mapping[str, bool],
+    token_limits: tuple[int, ...],
 ) -> ModelReply:
+    """`names` is from `script_names`."""
     message: Message = {"role": "assistant", **completion.text}
     calls = completion.calls
     # Some servers report `tool_calls` for any reply that holds a call, even a truncated one.
     ending = "length" if completion.reached(token_limits) else completion.finish_reason
     cut_off = completion.cut_off or ending == "length"
+    is_refused = False
     if fenced and not calls and (block := find_block(message["content"])):
         message["content"] = block.before
-        calls = [ModelCall("", EXECUTE, msgspec.json.encode({"code": block.code}).decode())]
+        calls = [_script_call(block.code)]
         cut_off |= not block.closed
+    elif fenced and not calls and (code := bare_call(message["content"], names)):
+        message["content"] = ""
+        calls = [_script_call(code)]
+        # The model may only be showing a call, so one that could change something is not run.
+        only_reads = all(names.get(name, True) for name in re.findall(r"\w+", code))
+        is_refused = not only_reads or code.startswith(("<", "[", "{"))
     ending = ending if ending in ("stop", "content_filter") else "length" if cut_off else "stop"
     if not calls:
         return ModelReply(message, [], ending)
@@ -168,6 +201,8 @@ def parse_reply(
         queue = [QueuedCall(call.id, refusal=_CUT_OFF) for call in calls]
         return ModelReply(message, queue, "length" if ending == "stop" else ending, cut_off=True)
     message["tool_calls"] = list(map(_as_history, calls))
+    if is_refused:
+        return ModelReply(message, [QueuedCall(calls[0].id, refusal=_NO_FENCE)], "length")
     if all(call.name in direct and _well_formed(call) for call in calls):
         return ModelReply(message, [], "tool_calls")
     queue = [_queued(call, direct) for call in calls[:MAX_SCRIPTS]]

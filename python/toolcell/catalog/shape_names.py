@@ -12,7 +12,8 @@ from toolcell.catalog.types import Type, show
 _WIDTH = 3000
 _SHORTEST = 40
 """A shorter shape is spelled out each time: its name would save nothing."""
-_NOT_NOUNS = frozenset("all by data for id ids item items of result results row rows".split())  # noqa: SIM905
+_VAGUE = "all by data find for get id ids item items list of result results row rows search"
+_NOT_NOUNS = frozenset(_VAGUE.split())
 _TAKEN = frozenset({"Any", "None", "True", "False"})
 
 
@@ -48,7 +49,8 @@ class ShapeNames:
         noun = (key and _noun(key)) or outer
         if shape.fields and len(text := show(shape, _WIDTH)) >= _SHORTEST:
             self._uses[text] += 1
-            self._nouns.setdefault(text, []).extend([noun] if noun else [])
+            # A key may name a role, such as `source`, so a tool's own noun counts for more.
+            self._nouns.setdefault(text, []).extend([noun] * (1 if key else 2) if noun else [])
             if self._uses[text] > 1:
                 return
         for part in shape.parts:
