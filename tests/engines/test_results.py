@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 NOW = datetime(2026, 3, 4, 5, 6, 7, tzinfo=UTC)
+UNFORGIVEN = "try:\n    unknown\nexcept NameError:\n    pass\n"
 
 
 @pytest.mark.parametrize(
@@ -90,12 +91,12 @@ async def test_a_near_miss_gets_a_hint(run, code, hinted):
     [
         ("len(order)", "Define order in this script: nothing is kept between runs."),
         ("shop.append(1)", "Define shop in this script: nothing is kept between runs."),
-        ("shop.add(1, 2)", "Did you mean mcp.shop?"),
-        ("math.floor(1.5)", "Add: import math"),
-        ("datetime.now()", "Add: from datetime import datetime"),
-        ("datetime.date.today()", "Add: import datetime"),
-        ("Decimal('1')", "Add: from decimal import Decimal"),
-        ("x = null", "Did you mean None?"),
+        (UNFORGIVEN + "shop.add(1, 2)", "Did you mean mcp.shop?"),
+        (UNFORGIVEN + "math.floor(1.5)", "Add: import math"),
+        (UNFORGIVEN + "datetime.now()", "Add: from datetime import datetime"),
+        (UNFORGIVEN + "datetime.date.today()", "Add: import datetime"),
+        (UNFORGIVEN + "Decimal('1')", "Add: from decimal import Decimal"),
+        (UNFORGIVEN + "x = null", "Did you mean None?"),
         ("try:\n    fail()\nexcept MCPError:\n    pass", "A failed tool call raises ToolError."),
         ("import shop", "Its tools need no import: call mcp.shop.TOOL(...)."),
         ("from shop import add", "Its tools need no import: call mcp.shop.TOOL(...)."),

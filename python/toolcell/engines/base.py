@@ -25,6 +25,8 @@ class ScriptNames(Struct, frozen=True, kw_only=True, omit_defaults=True):
     servers: tuple[str, ...] = ()
     writes: frozenset[str] = frozenset()
     skills: dict[str, str] = {}
+    implied: dict[str, str] = {}
+    """As in `Script`."""
 
 
 class Job(Struct, frozen=True, kw_only=True):

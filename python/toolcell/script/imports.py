@@ -50,6 +50,11 @@ def check_imports(script: _Importing, allowed: Sequence[str] | None) -> Error | 
     return None
 
 
+def may_import(path: str, allowed: Sequence[str] | None) -> bool:
+    """Whether a script may be given a module, or a module's member, that it did not import."""
+    return allowed is None or not {"builtins", "json", *allowed}.isdisjoint(_packages(path))
+
+
 def _modules(item: Import) -> list[str]:
     return [f"{item.module}.{name}" for name in item.names] or [item.module]
 

@@ -2,6 +2,7 @@
 
 import builtins
 import re
+from collections.abc import Mapping
 
 from tree_sitter import Node
 
@@ -11,6 +12,33 @@ from toolcell.script.syntax import TreeIndex, line_of, parts, plain_string, text
 
 # Scripts run on a newer Python than the host may, and the host may lack `site`.
 BUILTINS = frozenset(vars(builtins)) - {"_"} | {"PythonFinalizationError", "exit", "help", "quit"}
+
+DICT_METHODS = frozenset(name for name in vars(dict) if not name.startswith("_"))
+_MODULES = """
+    base64 bisect calendar collections copy csv dataclasses decimal functools hashlib heapq
+    itertools math operator random re statistics string sys time uuid
+"""
+_MEMBERS = {
+    "collections": "Counter defaultdict deque namedtuple",
+    "dataclasses": "dataclass",
+    "datetime": "date datetime timedelta timezone",
+    "decimal": "Decimal ROUND_HALF_UP",
+    "itertools": "islice",
+    "math": "ceil floor sqrt",
+    "operator": "itemgetter",
+    "statistics": "mean median",
+}
+STANDARD_NAMES = {
+    **{module: module for module in _MODULES.split()},
+    **{name: f"{module}.{name}" for module, names in _MEMBERS.items() for name in names.split()},
+    "json_dumps": "json.dumps",
+    "json_loads": "json.loads",
+    "false": "builtins.False",
+    "null": "builtins.None",
+    "true": "builtins.True",
+}
+"""What a name means in a script that does not bind it. Both engines have all of these."""
+_GIVEN = frozenset({"actions", "asyncio", "inputs", "json", "mcp", "skills", "toolcell"})
 
 OTHER = "?"
 DEFINED = "def"
@@ -43,14 +71,28 @@ _FIRST_IS_NAME = frozenset(
 )
 
 
+def targets(target: Node) -> list[Node]:
+    """The names, attributes and subscripts in a target, or the names of parameters."""
+    found, stack = [], [target]
+    while stack:
+        node = stack.pop()
+        if node.type in _PATTERNS:
+            stack += node.named_children
+        elif node.type in _FIRST_IS_NAME:
+            stack += node.named_children[:1]
+        else:
+            found.append(node)
+    return found
+
+
 class NameAnalysis:
     """Scopes are ignored: a name bound in two ways anywhere has no known meaning."""
 
-    def __init__(self, root: Node, data: bytes) -> None:
+    def __init__(self, root: Node, data: bytes, implied: Mapping[str, str] = {}) -> None:
         self.data = data
         self.index = index = TreeIndex(root, {"class_definition", "function_definition"})
         self.calls = index.nodes["call"]
-        self.bindings: dict[str, set[str]] = {}
+        self.bindings = {name: {_IMPORTED + path} for name, path in implied.items()}
         self.imports: list[Import] = []
         self.starred: set[str] = set()
         """The modules of `from module import *`."""
@@ -104,21 +146,41 @@ class NameAnalysis:
             path[:1] = origin.split(".")
         return None
 
+    def is_ours(self, name: str) -> bool:
+        """Whether a name that Toolcell gives is left as it is, or imported from Toolcell."""
+        ours = {f"{_IMPORTED}mcp.{name}", f"{_IMPORTED}toolcell.{name}"}
+        return self.bindings.get(name, ours) <= ours
+
+    def unbound(self, words: frozenset[str]) -> set[str]:
+        """Names with no binding that the standard library has, or that stand before a dot."""
+        if any(module.partition(".")[0] != "mcp" for module in self.starred):
+            return set()
+        names = STANDARD_NAMES.keys() & words
+        for node in self.index.nodes["attribute"]:
+            owner = node.named_children[0]
+            if owner.type in ("identifier", "list_splat"):
+                names.add(text_of(owner, self.data).lstrip("* "))
+        return {name for name in names - _GIVEN - BUILTINS if name not in self.bindings}
+
+    def value_attributes(self) -> list[Node]:
+        """Each `x.name` that is not called, unless `x` is a module, a server or a tool."""
+        found = []
+        for node in self.index.nodes["attribute"]:
+            is_called = node == self.index.parents[node.id].child_by_field_name("function")
+            if not is_called and not self.data.startswith(b"__", node.children[-1].start_byte):
+                meaning = self.meaning(node) or "()"
+                if "(" in meaning or meaning.removeprefix("toolcell.").startswith("inputs."):
+                    found.append(node)
+        return found
+
     def _bind(self, name: str, origin: str) -> None:
         self.bindings.setdefault(name, set()).add(origin)
 
     def _bind_targets(self, target: Node) -> None:
-        stack = [target]
-        while stack:
-            node = stack.pop()
-            kind = node.type
-            if kind == "identifier":
+        for node in targets(target):
+            if node.type == "identifier":
                 self._bind(text_of(node, self.data), OTHER)
-            elif kind in _PATTERNS:
-                stack += node.named_children
-            elif kind in _FIRST_IS_NAME:
-                stack += node.named_children[:1]
-            elif kind == "attribute" and (path := self.path(node)):
+            elif node.type == "attribute" and (path := self.path(node)):
                 # After `asyncio.gather = ...`, nothing is known of `asyncio`.
                 self._bind(path[0], OTHER)
 

@@ -2,14 +2,22 @@
 
 import keyword
 import re
+from collections.abc import Mapping
 
 from tree_sitter import Node
 
 from toolcell.contract import Notice
+from toolcell.script import forgiving
 from toolcell.script.cleaning import dedent, unfence
-from toolcell.script.model import Script
-from toolcell.script.names import BUILTINS, NameAnalysis, find_imports, find_references
-from toolcell.script.rewriting import apply_edits, find_edits
+from toolcell.script.model import KeyRead, Script, UnboundName
+from toolcell.script.names import (
+    BUILTINS,
+    STANDARD_NAMES,
+    NameAnalysis,
+    find_imports,
+    find_references,
+)
+from toolcell.script.rewriting import apply_edits, find_edits, in_order
 from toolcell.script.syntax import breaks_line, line_of, parse, parts, text_of, trusted_until
 
 _WORD = re.compile(r"[^\W\d]\w*")
@@ -18,6 +26,8 @@ _CALLED = re.compile(r"(?<![.\w])(\w++)\s*+\(")
 _NOTABLE = frozenset(
     {"__import__", "actions", "asyncio", "await", "def", "import", "mcp", "return", "toolcell"}
 )
+_DOTTED = re.compile(r"\.[^\W\d]")
+_TOOL_WORDS = frozenset({"actions", "call_raw", "call_tool", "mcp", "paginate", "skills"})
 _GUARD = re.compile(rb"""__name__ *== *(["'])__main__\1""")
 _BATCHING = frozenset({"islice", "paginate", "while"})
 _INERT = BUILTINS | set(keyword.kwlist)
@@ -34,10 +44,11 @@ _DECLARATIONS = frozenset(
 )
 
 
-def prepare(text: str) -> Script:
+def prepare(text: str, *, forgive: bool = False, implied: Mapping[str, str] = {}) -> Script:
     """Clean, read and rewrite a script. Bad Python is left for the engine to report.
 
-    Raises TooComplex.
+    `forgive` also rewrites the mistakes that have one meaning, and lists the unbound names.
+    `implied` gives some of those a meaning, as in `Script`. Raises TooComplex.
     """
     source = _clean(text)
     data = source.encode()
@@ -45,14 +56,35 @@ def prepare(text: str) -> Script:
     words = frozenset(_WORD.findall(source))
     statements = parts(root)
     last = _last_expression(root, statements, data)
-    if words.isdisjoint(_NOTABLE) and _INERT.issuperset(_CALLED.findall(source)):
+    forgive = forgive and not root.has_error
+    may_forgive = forgive and (_DOTTED.search(source) or not words.isdisjoint(STANDARD_NAMES))
+    if (
+        not may_forgive
+        and words.isdisjoint(_NOTABLE)
+        and _INERT.issuperset(_CALLED.findall(source))
+    ):
         span = _span(last, data, data, 0)
         return Script(source=source, code=source, last_expression=span, words=words)
 
-    analysis = NameAnalysis(root, data)
+    analysis = NameAnalysis(root, data, implied)
+    words = words.union(*(path.split(".") for path in implied.values()))
     is_valid = not root.has_error
     needs_hooks = "await" in words or "asyncio" in words or words >= _BATCHING
     edits = find_edits(root, analysis) if needs_hooks else []
+    references = find_references(analysis, words, is_valid=is_valid)
+    unbound: tuple[UnboundName, ...] = ()
+    key_reads: tuple[KeyRead, ...] = ()
+    if forgive:
+        if names := analysis.unbound(words):
+            unbound = forgiving.find_unbound(analysis, words, names)
+        if implied:
+            edits += forgiving.datetime_edits(analysis, implied)
+        if "RuntimeError" in words and (references or not words.isdisjoint(_TOOL_WORDS)):
+            edits += forgiving.runtime_error_edits(analysis, words)
+        if attributes := analysis.value_attributes():
+            fields, key_reads = forgiving.field_edits(root, analysis, words, attributes)
+            edits += fields
+    edits = in_order(edits, analysis) if edits else edits
     code = apply_edits(data, edits) if edits else data
     shift = sum(len(e.text) - e.drop for e in edits if e.offset < last.start_byte) if last else 0
     return Script(
@@ -62,8 +94,11 @@ def prepare(text: str) -> Script:
         returns=analysis.returns(),
         words=words,
         imports=find_imports(analysis),
-        references=find_references(analysis, words, is_valid=is_valid),
+        references=references,
         warnings=_never_called(statements, analysis) if is_valid and "def" in words else (),
+        unbound=unbound,
+        implied=dict(implied),
+        key_reads=key_reads,
     )
 
 

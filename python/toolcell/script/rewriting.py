@@ -36,7 +36,7 @@ class Edit(NamedTuple):
 
 
 def find_edits(root: Node, analysis: NameAnalysis) -> list[Edit]:
-    """The edits, in order. Raises TooComplex."""
+    """The edits for `await`, deferred calls and batches."""
     data, index = analysis.data, analysis.index
     operands = (_operand(node, data) for node in index.nodes["await"])
     wraps = [(operand, b"_tc_await(") for operand in operands if operand]
@@ -61,8 +61,12 @@ def find_edits(root: Node, analysis: NameAnalysis) -> list[Edit]:
             start, end = node.start_byte, node.end_byte
             gap = b" " if data[start - 1 : start].isalpha() else b""
             edits += [Edit(start, len(data) - end + 1, gap + hook), Edit(end, 0, b")")]
-    edits.sort()
-    return sorted(edits + _keep_labels(index, edits, data))
+    return edits
+
+
+def in_order(edits: list[Edit], analysis: NameAnalysis) -> list[Edit]:
+    """The edits, with those that keep each f-string's labels. Raises TooComplex."""
+    return sorted(edits + _keep_labels(analysis.index, sorted(edits), analysis.data))
 
 
 def _batch_edits(analysis: NameAnalysis) -> list[Edit]:

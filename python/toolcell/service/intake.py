@@ -1,5 +1,6 @@
 """Checks a request before its script runs, and fills in what it left to the service."""
 
+import contextlib
 import random
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -9,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from toolcell.catalog import BadSchema, Catalog, NoSuchTool
+from toolcell.catalog import BadSchema, Catalog, NoSuchTool, Tool
 from toolcell.catalog.schemas import SchemaChecker
 from toolcell.contract import (
     MAX_INPUTS,
@@ -27,7 +28,7 @@ from toolcell.engines.base import ScriptNames
 from toolcell.limits import BadLimit, Limits, lower_limits, show_size
 from toolcell.policy import Policy
 from toolcell.runs.run import RunEnded
-from toolcell.script import Reference, Script, check_imports, prepare
+from toolcell.script import Reference, Script, UnboundName, check_imports, may_import, prepare
 from toolcell.workers.protocol import Parsed
 
 # CPython's clock holds 64 bits of nanoseconds.
@@ -181,6 +182,32 @@ def _refusal(reference: Reference, error: NoSuchTool, line: int | None) -> Error
     return Error("denied" if error.cause == "denied" else "tool", str(error), line, hint=error.hint)
 
 
+def _tools_used(unbound: UnboundName, catalog: Catalog) -> dict[str, Tool]:
+    """The tools that a name would reach with `mcp.` before it."""
+    found = {}
+    if unbound.name in catalog.servers:
+        for name in (f"{unbound.name}.{use}" for use in sorted(unbound.uses)[:_MAX_MISSES]):
+            with contextlib.suppress(NoSuchTool):
+                found[name] = catalog.resolve("mcp", name)
+    return found
+
+
+def _imply(parsed: Parsed, catalog: Catalog, taken: set[str], writes: set[str]) -> dict[str, str]:
+    """The meaning of each unbound name that has only one. Adds its writes to `writes`."""
+    implied = {}
+    for unbound in parsed.unbound:
+        name, standard = unbound.name, unbound.standard
+        if name in taken:
+            continue
+        if used := _tools_used(unbound, catalog):
+            if standard is None or len(used) == len(unbound.uses):
+                implied[name] = f"mcp.{name}"
+                writes.update(path for path, tool in used.items() if tool.rule.access == "write")
+        elif standard and may_import(standard, catalog.policy.imports):
+            implied[name] = standard
+    return implied
+
+
 def find_names(parsed: Parsed, catalog: Catalog) -> ScriptNames:
     """The tools and skills that a script mentions. Raises RunEnded for one that it may not use.
 
@@ -216,9 +243,12 @@ def find_names(parsed: Parsed, catalog: Catalog) -> ScriptNames:
                 if catalog.read_only:
                     message = f"{tool.server}.{tool.name} is a write, and the mode is read"
                     raise RunEnded(Error("denied", message, line))
+    implied = _imply(parsed, catalog, tools | skills.keys(), writes)
+    uses_mcp = "mcp" in parsed.words or any(path.startswith("mcp.") for path in implied.values())
     return ScriptNames(
         tools=tuple(sorted(tools)),
-        servers=tuple(catalog.servers) if "mcp" in parsed.words or skills else (),
+        servers=tuple(catalog.servers) if uses_mcp or skills else (),
         writes=frozenset(writes),
         skills={name: catalog.skills[name].source for name in skills},
+        implied=implied,
     )

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from toolcell.contract import EngineName, Notice
+from toolcell.contract import MAX_SCRIPT, EngineName, Notice
 from toolcell.engines.base import (
     BAD_MESSAGE,
     Delivery,
@@ -29,7 +29,7 @@ from toolcell.engines.base import (
     Outcome,
     Stream,
 )
-from toolcell.script import TooComplex, prepare
+from toolcell.script import Script, TooComplex, prepare
 from toolcell.workers import protocol
 from toolcell.workers.confinement import confine
 from toolcell.workers.protocol import Channel, Done, Event, Events, Start
@@ -46,6 +46,28 @@ _prepare_skill = lru_cache(maxsize=512)(prepare)
 
 def _failed(kind: Any, message: str) -> Outcome:
     return Outcome(failure=Failure(kind=kind, message=message))
+
+
+async def _prepare(code: str, implied: dict[str, str]) -> Script:
+    if len(code) <= _SMALL_SCRIPT:
+        return prepare(code, forgive=True, implied=implied)
+    return await asyncio.to_thread(prepare, code, forgive=True, implied=implied)
+
+
+def _with_key_hint(outcome: Outcome, script: Script) -> Outcome:
+    """If the script failed on a dict's method, give the line that reads the key of that name."""
+    if (failure := outcome.failure) is None:
+        return outcome
+    reads = [
+        read
+        for read in script.key_reads
+        if "builtin_function_or_method" in failure.message or f"dict.{read.name}" in failure.message
+    ]
+    if not reads:
+        return outcome
+    read = min(reads, key=lambda read: abs(read.line - (failure.line or MAX_SCRIPT)))
+    hint = f".{read.name} is a method of dict. For the key, write line {read.line} as: {read.fixed}"
+    return replace(outcome, failure=replace(failure, hint=hint))
 
 
 class RemoteHost:
@@ -65,7 +87,8 @@ class RemoteHost:
 
     async def _run(self, engine: Engine) -> None:
         try:
-            outcome = await engine.run(await self._job(), self)
+            job = await self._job()
+            outcome = _with_key_hint(await engine.run(job, self), job.script)
         except asyncio.CancelledError:
             outcome = Outcome()
         except TooComplex as error:
@@ -79,12 +102,12 @@ class RemoteHost:
 
     async def _job(self) -> Job:
         start = self._start
-        if len(start.code) <= _SMALL_SCRIPT:
-            script = prepare(start.code)
-        else:
-            script = await asyncio.to_thread(prepare, start.code)
+        script = await _prepare(start.code, {})
         self._warnings = script.warnings
-        reply = await self._ask(protocol.Parsed(script.words, script.imports, script.references))
+        parsed = protocol.Parsed(script.words, script.imports, script.references, script.unbound)
+        reply = await self._ask(parsed)
+        if reply.names.implied:
+            script = await _prepare(start.code, reply.names.implied)
         return Job(
             script=script,
             limits=start.limits,

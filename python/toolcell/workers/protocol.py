@@ -15,7 +15,7 @@ from toolcell.contract import MAX_SCRIPT, EngineName
 from toolcell.engines.base import Delivery, Invocation, Location, Outcome, ScriptNames, Stream
 from toolcell.limits import MIB, Limits
 from toolcell.record import Sandbox
-from toolcell.script import Import, Reference
+from toolcell.script import Import, Reference, UnboundName
 
 _Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 _Pid = Annotated[int, Meta(gt=0, lt=2**31)]
@@ -87,6 +87,7 @@ class Parsed(_Message):
     words: Annotated[frozenset[str], Meta(max_length=MAX_SCRIPT)]
     imports: Annotated[tuple[Import, ...], Meta(max_length=MAX_SCRIPT)]
     references: Annotated[tuple[Reference, ...], Meta(max_length=MAX_SCRIPT)]
+    unbound: Annotated[tuple[UnboundName, ...], Meta(max_length=100)] = ()
 
 
 class Print(_Message):

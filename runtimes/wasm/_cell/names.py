@@ -124,6 +124,31 @@ def _lenient_loads(s: Any, **options: Any) -> Any:
     return s if isinstance(s, int | float) else _loads(s, **options)
 
 
+class _Fields:
+    pass
+
+
+_fields = _Fields()
+
+
+def fields(value: Any, name: str) -> Any:
+    """`_tc_fields`: for a dict, an object with its key `name` as an attribute. Else `value`."""
+    if type(value) is not dict:
+        return value
+    if name not in value:
+        keys = ", ".join(repr(key)[:40] for key in list(value)[:30]) or "none"
+        more = ", ..." if len(value) > 30 else ""
+        raise AttributeError(f"'dict' object has no attribute {name!r}. Its keys: {keys}{more}")
+    _fields.__dict__ = value
+    return _fields
+
+
+def implied_value(path: str) -> Any:
+    """The module, or the module's member, that a name with no import stands for."""
+    module, _, member = path.partition(".")
+    return getattr(__import__(module), member) if member else __import__(module)
+
+
 mcp = Namespace("mcp", "mcp")
 skills = ModuleType("skills")
 toolcell = ModuleType("toolcell")
@@ -140,7 +165,7 @@ def install() -> None:
     vars(mcp).update(call_tool=call_tool, ToolError=ToolError, ToolDenied=ToolDenied)
     modules["toolcell"] = toolcell
     sys.modules.update(modules)
-    hooks = {"_tc_await": awaitable, "_tc_later": later}
+    hooks = {"_tc_await": awaitable, "_tc_later": later, "_tc_fields": fields}
     hooks |= {"_tc_peek": peek_batch, "_tc_take": take_batch, "_tc_len": whole_length}
     vars(builtins).update(modules | helpers | hooks, asyncio=asyncio, json=json, help=_help)
     json.loads = _lenient_loads

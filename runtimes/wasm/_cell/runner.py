@@ -17,7 +17,7 @@ from _cell.values import NotJson, sendable, to_json, to_message
 
 _decode = json.JSONDecoder().raw_decode
 
-_WARM_UP_JOB = json.dumps(["print(mcp.a.b(c='d'))", None, 0, 2**52, 32768, {}, ["a"], [], {}])
+_WARM_UP_JOB = json.dumps(["print(mcp.a.b(c='d'))", None, 0, 2**52, 32768, {}, ["a"], [], {}, None])
 reserve = [bytes(16_384)]  # Freed to make room for reporting a MemoryError.
 
 
@@ -87,7 +87,12 @@ def _warn_of_unawaited(source: str) -> None:
 
 
 def _outcome(
-    code: str, source: str, last_at: int | None, skills: dict[str, list[str]], room: int
+    code: str,
+    source: str,
+    last_at: int | None,
+    skills: dict[str, list[str]],
+    implied: dict[str, str] | None,
+    room: int,
 ) -> dict[str, Any]:
     report.sources[calls.SCRIPT] = source
     try:
@@ -99,6 +104,8 @@ def _outcome(
     try:
         for name in skills:
             _load_skill(name, *skills[name])
+        if implied:
+            vars(main).update({name: names.implied_value(path) for name, path in implied.items()})
         value = _execute(compiled, main)
         if value is not None and isinstance(value, CoroutineType | asyncio.Future):
             value = loop.run(value)
@@ -120,11 +127,11 @@ def _outcome(
 
 
 def run(job: str) -> str:
-    code, source, last_at, seed, room, inputs, servers, tools, skills = _decode(job)[0]
-    if skills or "import" in code:  # Seeding is a fifth of a trivial run.
+    code, source, last_at, seed, room, inputs, servers, tools, skills, implied = _decode(job)[0]
+    if skills or implied or "import" in code:  # Seeding is a fifth of a trivial run.
         ambient.seed(seed)
     names.bind(inputs, servers, tools)
-    outcome = _outcome(code, source or code, last_at, skills, room)
+    outcome = _outcome(code, source or code, last_at, skills, implied, room)
     calls.flush()
     if report.notices:
         outcome["warnings"] = report.notices

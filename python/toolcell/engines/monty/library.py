@@ -79,6 +79,7 @@ def _dotted(source: MontySource, node: Node) -> str:
 
 
 def read_imports(source: MontySource) -> None:
+    source.imported |= source.script.implied
     for _, module, names in _imports(source):
         for name, alias in names:
             if module:
@@ -104,6 +105,17 @@ def rewrite_imports(source: MontySource) -> None:
         statements = [_import(source, module, name, alias, line_of(node)) for name, alias in names]
         if any("_tc_" in statement for statement in statements):
             _restate(source, node, statements)
+
+
+def import_implied(source: MontySource) -> None:
+    """Comes after `mcp` is bound, since a name may stand for a server."""
+    for name, path in source.script.implied.items():
+        module, _, member = path.rpartition(".")
+        line = line_of(source.reads[name][0]) if source.reads.get(name) else 1
+        if module == "builtins":
+            source.header.append((f"{name} = {member}", line))
+        else:
+            source.header.append((_import(source, module, member, name, line), line))
 
 
 def _restate(source: MontySource, node: Node, statements: list[str]) -> None:

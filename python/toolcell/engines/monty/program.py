@@ -65,6 +65,7 @@ def _rewrite(source: MontySource, job: Job) -> None:
     library.rewrite_imports(source)
     library.rewrite_names(source)
     escapes = tools.bind_names(source, job)
+    library.import_implied(source)
     tools.mark_calls(source, escapes=escapes)
     statements.rewrite_classes(source)
     statements.rewrite_deletes(source)

@@ -23,6 +23,8 @@ def uses_tools(source: MontySource) -> bool:
 
 def bind_names(source: MontySource, job: Job) -> bool:
     """Returns whether `mcp`, a server or `actions` may be held under some other name."""
+    if "_tc_fields" in source.reads:
+        source.header.append((f"_tc_fields = {source.shim('fields', 'fields')}", None))
     roots = {path.partition(".")[0] for path in source.imported.values()}
     words = source.script.words
     wanted = (NAMES | source.given) & (source.reads.keys() | roots)

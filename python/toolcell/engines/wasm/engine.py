@@ -102,6 +102,7 @@ def encode_job(job: Job) -> bytes:
             job.servers,
             job.tools,
             {name: (skill.code, skill.source) for name, skill in job.skills.items()},
+            script.implied or None,
         )
     )
 
