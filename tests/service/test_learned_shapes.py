@@ -40,7 +40,7 @@ async def cell(make_cell, shop):
         ("""mcp.shop.wrapped('{"total": "1.50"}')""", "wrapped", "{total: str(decimal)}"),
         ("call_raw('shop.rows', {'n': 1})", "rows", f"list[{ROW}]"),
         (
-            "list(paginate(mcp.shop.list_rows))",
+            "list(paginate(mcp.shop.list_rows, n=55))",
             "list_rows",
             f"{{items: list[{ROW}], next_cursor: str|None}}",
         ),

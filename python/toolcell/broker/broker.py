@@ -38,7 +38,6 @@ _MAX_RECORDED_ARGUMENTS = 8 * KIB
 _MAX_MESSAGE = 2 * KIB
 # The seconds that a script keeps for itself when a server asks a read to wait.
 _TIME_KEPT = 1.0
-_MAX_SAMPLES = 3
 
 _NO_MORE_ITEMS = b"[[],null]"
 _split_page = msgspec.json.Decoder(tuple[msgspec.Raw, dict[str, Any] | None]).decode
@@ -222,8 +221,9 @@ class Broker:
     def _keep_sample(self, call: Call, tool: Tool, reply: Reply) -> None:
         """Keep the value that a plain call gets, also under `paginate` or `call_raw`."""
         if self._policy.learn_shapes and "looks_like_error" not in call.warnings:
-            kept = self._run.samples.get(tool, [])
-            if len(kept) < _MAX_SAMPLES and sum(map(len, kept)) < MIB and tool.needs_shape:
+            # The first two and the latest, since a last page differs from the others.
+            kept = self._run.samples.get(tool, [])[:2]
+            if sum(map(len, kept)) < MIB and tool.needs_shape:
                 value = reply.as_list() if tool.rule.results == "list" else reply.value
                 self._run.samples[tool] = [*kept, value]
 
