@@ -48,6 +48,9 @@ READS = {
     "A(user).u._id",
     "beside an object": "class A:\n    n = 2\nsum(x.n for x in [A(), user.tags[0]])",
     "under another handler": "try:\n    n = user._id\nexcept (KeyError, ToolError):\n    n = 0\nn",
+    "beside a probe for a tool": "getattr(mcp.shop, 'add', None) and user._id",
+    "beside a handler": "try:\n    fail()\nexcept Exception:\n    t = 0\n"
+    "t + sum(tag.n for tag in user.tags)",
     "after a handler": "async def one(i):\n    try:\n        r = await echo(i)\n"
     "    except Exception:\n        return 0\n    return r.value\n"
     "calls = [one(i) for i in (1, 2)]\nsum(await asyncio.gather(*calls))",
@@ -121,6 +124,10 @@ KEPT = {
     "        print('kept')\nattempt(lambda: a.value)",
     "stored coroutine": "async def f():\n    return a.value\nc = f()\n"
     + caught("await c", " AttributeError"),
+    "lambdas in a loop": "for f in [lambda: a.value]:\n    try:\n        f()\n"
+    "    except AttributeError:\n        print('kept')",
+    "method": "class A:\n    def f(self):\n        return a.value\n"
+    + caught("A().f()", " AttributeError"),
     "suppress": "from contextlib import suppress\nwith suppress(AttributeError):\n"
     "    print(a.value)\nprint('kept')",
     "return_exceptions": "async def f():\n    return a.value\n"

@@ -156,13 +156,15 @@ class ResultFlow:
         self._call_back(call)
         if callee.type == "attribute" and name in _STORING:
             self._assign(callee.named_children[0])
-        elif meaning.lstrip("*").partition(".")[0] in _PASS_ON and "(" not in meaning:
+        elif meaning.partition(".")[0] in _PASS_ON and "(" not in meaning:
             self._waiting.append(call)
 
     def _receive(self, function: Node, call: Node, argument: Node) -> None:
         given = call.named_children[-1]
         is_method = self._analysis.index.scopes[function.id].type == "class_definition"
-        is_placed = not is_method and given.named_child_count <= _MAX_ARGUMENTS
+        declared = function.child_by_field_name("parameters") or given
+        count = max(given.named_child_count, declared.named_child_count)
+        is_placed = not is_method and count <= _MAX_ARGUMENTS
         if is_placed and (parameter := receiver(function, given, argument, self._data)):
             self._assign(parameter)
         else:

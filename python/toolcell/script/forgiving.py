@@ -1,5 +1,6 @@
 """Rewrites the mistakes that have one meaning, where no handler of the script could catch them."""
 
+import re
 from collections.abc import Mapping
 
 from tree_sitter import Node
@@ -26,6 +27,7 @@ _TARGETS = frozenset(
 )
 _GROUPS = frozenset({"expression_list", "list", "parenthesized_expression", "tuple"})
 _ASSIGNING = frozenset({"assignment", "augmented_assignment", "for_in_clause", "for_statement"})
+_NAMESPACE = re.compile(r"actions|skills|mcp(\.\w+)?")
 _MAX_CLIMB = 50
 _MAX_NAMES = 50
 _MAX_LINE = 300
@@ -136,7 +138,7 @@ def _probes(analysis: NameAnalysis, results: ResultFlow) -> bool:
     for call in analysis.calls:
         name = analysis.meaning(call.named_children[0])
         if name in ("getattr", "hasattr") and (given := parts(call.named_children[-1])):
-            is_tool = analysis.meaning(given[0]) in ("actions", "mcp")
+            is_tool = _NAMESPACE.fullmatch(analysis.meaning(given[0]) or "")
             if given[0] in results and not is_tool and (name == "hasattr" or len(given) > 2):
                 return True
     return False

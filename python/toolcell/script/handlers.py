@@ -27,7 +27,6 @@ _HOLDERS = frozenset(
         *("list_comprehension", "list_splat", "parenthesized_expression", "tuple"),
     }
 )
-_RUNNERS = frozenset({"await", "expression_statement", "for_in_clause", "for_statement"})
 _MAX_CLIMB = 50
 
 
@@ -100,14 +99,16 @@ class HandledCode:
         """Code that runs away from where it is written: by its name, and that with no name."""
         index, data = self._index, self._data
         named: defaultdict[str, list[Node]] = defaultdict(list)
-        escaped, lazy = [], set()
+        escaped, coroutines, generators = [], set(), set()
         for node in index.nodes["function_definition"]:
             name = text_of(node.named_children[0], data)
             named[name].append(node)
             if name.startswith("__") or index.parents[node.id].type == "decorated_definition":
                 escaped.append(node)
-            if node.children[0].type == "async" or inside(index.nodes["yield"], node):
-                lazy.add(name)
+            if inside(index.nodes["yield"], node):
+                generators.add(name)
+            elif node.children[0].type == "async":
+                coroutines.add(name)
         uses = defaultdict(list)
         for node in index.nodes["identifier"]:
             uses[text_of(node, data)].append(node)
@@ -115,7 +116,9 @@ class HandledCode:
         values += [use for name in named for use in uses.pop(name)]
         while values:
             node = values.pop()
-            holder = self._holder(node, is_lazy=text_of(node, data) in lazy)
+            name = text_of(node, data) if node.type == "identifier" else ""
+            iterates = name in generators or node.type == "generator_expression"
+            holder = self._holder(node, is_lazy=iterates or name in coroutines, iterates=iterates)
             if holder == "":
                 escaped.append(node)
             elif holder:
@@ -123,7 +126,7 @@ class HandledCode:
                 values += uses.pop(holder, ())
         return named, escaped
 
-    def _holder(self, node: Node, *, is_lazy: bool) -> str | None:
+    def _holder(self, node: Node, *, is_lazy: bool, iterates: bool) -> str | None:
         """The variable that takes this code. None if it runs in place, and "" if unknown."""
         parents = self._index.parents
         parent = parents[node.id]
@@ -137,9 +140,10 @@ class HandledCode:
             node = parent
         for _ in range(_MAX_CLIMB):
             node = parents[node.id]
-            if node.type in _RUNNERS:
+            is_loop = node.type in ("for_in_clause", "for_statement")
+            if node.type in ("await", "expression_statement") or (is_loop and iterates):
                 return None
-            if node.type == "assignment":
+            if is_loop or node.type == "assignment":
                 return self._variable(node.named_children[0])
             if node.type == "call":
                 callee = node.named_children[0]
