@@ -4,6 +4,8 @@ import threading
 import pytest
 
 from tests.catalog.build import catalog, spec
+from tests.http.answers import ok
+from tests.http.serving import client, serving
 from tests.search_model import SEMANTIC, damaged_model, default_model
 from toolcell import Request
 from toolcell.catalog.embedding import EmbeddingModel
@@ -24,10 +26,9 @@ async def test_a_model_that_does_not_load_is_refused_without_its_path(tmp_path):
         assert str(tmp_path) not in str(raised.value)
 
 
-@pytest.mark.search
-async def test_a_script_searches_by_meaning_off_the_event_loop(
-    make_cell, shop, engine, monkeypatch
-):
+@pytest.fixture
+def threads(monkeypatch):
+    """Those on which the default model has embedded a text."""
     default_model()
     threads, vector = set(), EmbeddingModel._vector
 
@@ -36,6 +37,21 @@ async def test_a_script_searches_by_meaning_off_the_event_loop(
         return vector(model, text)
 
     monkeypatch.setattr(EmbeddingModel, "_vector", watched)
+    return threads
+
+
+@pytest.mark.search
+async def test_get_tools_searches_by_meaning_off_the_event_loop(make_cell, shop, threads):
+    cell = await make_cell(SEMANTIC + shop.toml(), engines_ready=False)
+    async with serving(cell) as url, client(url) as http:
+        assert (await ok(http.get("/tools?query=sum of 2 and 3"))).startswith("mcp.shop.add(")
+        listed = await ok(http.get("/tools?query=sum of 2 and 3&format=json&limit=1"))
+    assert [tool["name"] for tool in listed["tools"]] == ["add"]
+    assert threads and threading.current_thread() not in threads
+
+
+@pytest.mark.search
+async def test_a_script_searches_by_meaning_off_the_event_loop(make_cell, shop, engine, threads):
     cell = await make_cell(SEMANTIC + shop.toml())
     result = await cell.execute(Request(code="search_tools('sum of 2 and 3')", engine=engine))
     assert result.result.startswith("mcp.shop.add(")

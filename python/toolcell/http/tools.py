@@ -1,5 +1,6 @@
 """`GET /whoami` and `GET /tools`: the caller's grant, and the policies and tools it may use."""
 
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -8,6 +9,7 @@ from aiohttp import hdrs, web
 from toolcell.caller import budget_of
 from toolcell.catalog import Entry
 from toolcell.contract import EngineName, Grant, Label, Mode, Refused, Scope
+from toolcell.runs.search import run_search
 from toolcell.service import Toolcell
 from toolcell.web import grant_of, json_response, label, read_query
 
@@ -69,17 +71,18 @@ def mount(app: web.Application, cell: Toolcell) -> None:
         catalog = await cell.catalog(policy, grant=grant)
         wants_json = request.headers.get(hdrs.ACCEPT, "").startswith("application/json")
         match asked.format or ("json" if wants_json else "text"), asked.query:
+            case "json", None:
+                response = json_response(Tools(policy, catalog.entries()))
             case "json", query:
-                entries = catalog.entries(query)
-                response = json_response(
-                    Tools(policy, entries[: asked.limit] if query else entries)
-                )
+                entries = await run_search(catalog, partial(catalog.entries, query))
+                response = json_response(Tools(policy, entries[: asked.limit]))
             case "pyi", None:
                 response = web.Response(text=catalog.stubs())
             case "pyi", _:
                 raise Refused(400, "cannot be used with format=pyi", field="query")
             case _, str(query):
-                response = web.Response(text=catalog.search(query, asked.limit))
+                text = await run_search(catalog, partial(catalog.search, query, asked.limit))
+                response = web.Response(text=text)
             case _:
                 response = web.Response(text=catalog.reference(budget))
         # The text comes from tool servers, so a browser must never treat it as HTML.

@@ -8,6 +8,7 @@ from pathlib import Path
 import structlog
 
 from toolcell.catalog import Catalog
+from toolcell.catalog.embedding import require_model
 from toolcell.contract import Refused, Request, Skill, ToolSpec
 from toolcell.policy import Policy, PolicyError, load_policy, policy_files
 from toolcell.script import SkillError, load_skills
@@ -19,7 +20,8 @@ LoadedPolicy = tuple[Policy, tuple[Skill, ...]]
 
 
 def with_skills(policy: Policy) -> LoadedPolicy:
-    """Raises PolicyError if a skill does not load."""
+    """Raises PolicyError if a skill does not load, or the search model is missing."""
+    require_model(policy)
     try:
         return policy, load_skills(policy.skills) if policy.skills else ()
     except SkillError as error:

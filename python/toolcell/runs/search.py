@@ -1,17 +1,19 @@
 """Searches run on one thread of their own, so that they delay neither the loop nor other work."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import structlog
 
 from toolcell.catalog import Catalog
+from toolcell.catalog.embedding import load_model
 from toolcell.catalog.search import embed_in_steps
 from toolcell.contract import Refused
-from toolcell.policy import PolicyError
+from toolcell.policy import Policy, PolicyError
 
 T = TypeVar("T")
 
@@ -30,6 +32,19 @@ async def _embed(catalog: Catalog) -> None:
         steps = _steps.setdefault(catalog, embed_in_steps(catalog.tools, catalog.policy))
         while await _on_thread(lambda: next(steps, False)):
             pass
+
+
+async def load_models(policies: Iterable[Policy]) -> None:
+    """Raises PolicyError."""
+    for policy in policies:
+        if policy.search == "semantic":
+            await _on_thread(partial(load_model, policy))
+
+
+async def embed_ahead(catalogs: Iterable[Catalog]) -> None:
+    """Do now what the first search of each catalog would have to wait for."""
+    for catalog in catalogs:
+        await _embed(catalog)
 
 
 async def run_search(catalog: Catalog, search: Callable[[], T]) -> T:

@@ -29,6 +29,7 @@ from toolcell.runs.journal import Journal
 from toolcell.runs.learned_shapes import ShapeLearner
 from toolcell.runs.policies import Policies
 from toolcell.runs.run import Run
+from toolcell.runs.search import embed_ahead, load_models
 from toolcell.service import intake
 from toolcell.service.records import Records, refusing
 from toolcell.service.resume import Resumer
@@ -76,6 +77,7 @@ class Toolcell:
         self._runner = Runner(settings, self._policies, self._workers, self._shapes)
         self._records = Records(self.store, self._policies, self._runner)
         self._resumer = Resumer(self.store, self._policies, self._runner)
+        self._embedding: asyncio.Task[None] | None = None
         self._started = False
 
     async def start(self) -> None:
@@ -87,6 +89,7 @@ class Toolcell:
             for step in await asyncio.gather(
                 self.store.open(),
                 self._policies.start(),
+                load_models(self.policies.values()),
                 *(self._workers.start(name) for name in engines if self.settings.engines_ready),
                 return_exceptions=True,
             ):
@@ -95,6 +98,9 @@ class Toolcell:
         except BaseException:
             await self.close()
             raise
+        if self.settings.engines_ready:
+            catalogs = [each.catalog(read_only=False) for each in self._policies.current.values()]
+            self._embedding = asyncio.create_task(embed_ahead(catalogs))
         self._started = True
 
     async def reload(self) -> Sequence[str]:
@@ -111,6 +117,8 @@ class Toolcell:
         await self._runner.drain(timeout)
 
     async def close(self) -> None:
+        if self._embedding:
+            self._embedding.cancel()
         await self.drain(0)
         self._started = False
         await asyncio.gather(self._policies.close(), self._workers.close(), self._shapes.close())
