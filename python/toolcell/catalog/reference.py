@@ -83,7 +83,8 @@ def page_items(tool: ToolOrSkill) -> Type | None:
 
 def paginate_call(tool: Tool) -> str:
     """Such as `paginate(mcp.shop.list_orders, ...)`."""
-    return f"paginate({tool.call_name if tool.path else tool.call_name[10:-1]}, ...)"
+    by_name = tool.call_name.removeprefix("call_tool(").removesuffix(")")
+    return f"paginate({by_name}, ...)"
 
 
 def _paged_mark(tool: ToolOrSkill, names: ShapeNames, width: int) -> str:
@@ -106,10 +107,7 @@ def _signature(tool: ToolOrSkill, detail: _Detail, names: ShapeNames) -> str:
         inside = ", ".join(shown + ["…"] * (len(listed) > 20))
     if not isinstance(tool, Tool):
         return tool.spell(detail.parameters) if detail.parameters else f"{tool.call_name}({inside})"
-    if tool.path:
-        call = f"{tool.call_name}({inside})"
-    else:
-        call = f"{tool.call_name[:-1]}, {inside})" if inside else tool.call_name
+    call = tool.called_with(inside)
     if tool.returns == ANY or not detail.result:
         return call
     return f"{call} -> {show(names.named(tool.returns), detail.result)}"

@@ -456,12 +456,14 @@ class Tool:
 
     def spell(self, width: int) -> str:
         """The signature, with about `width` characters for the parameters."""
-        inside = self.parameters.show(width)
-        if self.path:
-            call = f"{self.call_name}({inside})"
-        else:
-            call = f"{self.call_name[:-1]}, {inside})" if inside else self.call_name
+        call = self.called_with(self.parameters.show(width))
         return call if self.returns == ANY else f"{call} -> {show(self.returns, width // 2)}"
+
+    def called_with(self, arguments: str) -> str:
+        """The source of a call with these arguments."""
+        if self.path:
+            return f"{self.call_name}({arguments})"
+        return f"{self.call_name[:-1]}, {arguments})" if arguments else self.call_name
 
     def arguments(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A Python call's arguments by wire name, checked. Raises BadArguments."""

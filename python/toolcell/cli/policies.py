@@ -255,6 +255,8 @@ def lock(paths: tuple[Path, ...], policy: Path | None, only_check: bool) -> None
 @click.option("--limit", type=options.POSITIVE, default=8, help="How many matches.")
 @click.option("--pyi", is_flag=True, help="Print type stubs, for an editor or a type checker.")
 @click.option("--read-only", is_flag=True, help="Leave out the writes, as mode `read` does.")
+@options.store_option
+@click.option("--tenant", type=options.LABEL, help="Show the shapes learned for this tenant.")
 @options.json_option
 def tools(
     paths: tuple[Path, ...],
@@ -263,6 +265,8 @@ def tools(
     limit: int,
     pyi: bool,
     read_only: bool,
+    store: str | None,
+    tenant: str | None,
     json_output: bool,
 ) -> None:
     """Show the Python API that a policy gives to scripts.
@@ -280,12 +284,13 @@ def tools(
         raise CommandError("name one policy")
 
     from toolcell.catalog import Catalog
-    from toolcell.cli.local import list_tools, one_policy
+    from toolcell.cli.local import list_tools, one_policy, with_stored_shapes
     from toolcell.runs.policies import with_skills
 
     chosen, skills = with_skills(one_policy(path))
     listings = list_tools(chosen)
     catalog = Catalog(chosen, listings, skills, read_only=read_only)
+    catalog = with_stored_shapes(catalog, store, tenant)
     if json_output:
         print_json(catalog.entries(query)[: limit if query else None])
     elif pyi:

@@ -2,18 +2,25 @@
 
 import re
 import sys
+import time
 
 import msgspec
+from msgspec.structs import replace
 
 from toolcell import replies
 from toolcell.broker import over_limit
 from toolcell.broker.broker import NEEDS_RESULT
-from toolcell.catalog import Catalog
+from toolcell.catalog import Catalog, Tool
+from toolcell.catalog.names import python_name
+from toolcell.catalog.reference import paginate_call
 from toolcell.catalog.shapes import shape
 from toolcell.contract import Error
 from toolcell.engines.base import Failure
 from toolcell.limits import Limits
+from toolcell.record import digest
 from toolcell.runs.journal import Journal, JournalEntry
+from toolcell.runs.run import Run
+from toolcell.script import may_import
 from toolcell.upstream.results import beginning
 
 _MAX_MESSAGE, _MAX_HINT = 1000, 1200
@@ -30,6 +37,11 @@ _NO_MODULE = re.compile(r"No module named '(\w{1,100})")
 _UNAWAITED = re.compile(
     r"\b(?:coroutine|_GatheringFuture|Task)'? (?:object|has no len)|await wasn't used with future"
 )
+# What looping over a dict, indexing it by number or slicing it ends in, on either engine.
+_DICT_AS_LIST = re.compile(
+    r"string indices|str indices|'str' object has no attribute|'str' object is not subscriptable"
+    r"|KeyError: '?(?:-?\d|slice\()|'dict' object has no attribute '(?:sort|app)"
+)
 _JSON_WORDS = {"true": "True", "false": "False", "null": "None"}
 _MODULE_OF = {
     **dict.fromkeys(("date", "datetime", "timedelta", "timezone"), "datetime"),
@@ -37,6 +49,9 @@ _MODULE_OF = {
     "Decimal": "decimal",
 }
 _NOT_KEPT = "nothing is kept between runs."
+_SENT_AGAIN = "This same script has already failed in this way. Do not send it again unchanged."
+_OWN_FAULTS = ("syntax", "exception", "tool", "denied", "limit", "unsupported", "contract")
+_MAX_REMEMBERED, _REMEMBERED_FOR = 10_000, 900
 _NO_FILES = ("FileNotFoundError", "PermissionError", "EOFError")
 
 
@@ -76,6 +91,47 @@ def _shape_line(name: str, entry: JournalEntry, engine: str) -> str:
     return f"{name} returned {shape(entry.value)}"
 
 
+def _line_with(code: str, entry: JournalEntry, tool: Tool) -> str | None:
+    """The script's own line for this call, with `paginate` in the call's place."""
+    lines = code.split("\n", entry.line or 0)
+    line = lines[entry.line - 1].strip() if entry.line and entry.line <= len(lines) else ""
+    call = rf"\b((?:\w+\.){{0,2}}{re.escape(python_name(tool.name))})\(\s*(\)?)"
+    if len(line) > 300 or line.count("(") != line.count(")") or len(re.findall(call, line)) != 1:
+        return None
+    return re.sub(call, lambda found: f"paginate({found[1]}{found[2] or ', '}", line)
+
+
+def _rows_key(value: bytes) -> str | None:
+    """The key of an object's only list, if it is spelled like a field's name."""
+    if not value.lstrip().startswith(b"{"):
+        return None
+    try:
+        lists = replies.lists_of(replies.members(value), extras=False)
+    except replies.UNREADABLE:
+        return None
+    key = next(iter(lists)) if len(lists) == 1 else ""
+    return key if key.isidentifier() and f"{key}: [" in shape(value) else None
+
+
+def _page_as_list(entry: JournalEntry, journal: Journal, catalog: Catalog) -> str | None:
+    """How to get at the rows, if this result is an object around one list of them."""
+    if entry.paged or not entry.call or not (key := _rows_key(entry.value)):
+        return None
+    name = f"{entry.call.server}.{entry.call.tool}"
+    tool = next((t for t in catalog.tools if f"{t.server}.{t.name}" == name), None)
+    if tool is None or not tool.controls.any or tool.rule.access == "write":
+        return f'{name} gives a dict, not a list. Its rows are in result["{key}"].'
+    fix = _line_with(journal.code, entry, tool) or f"rows = {paginate_call(tool)}"
+    return f"{name} gives one page as a dict, not a list. For all rows, write: {fix}"
+
+
+def _to_import(path: str, catalog: Catalog) -> str:
+    module, _, member = path.partition(".")
+    if not may_import(path, catalog.policy.imports):
+        return f"The policy does not allow {module}. Do without it."
+    return f"Add: from {module} import {member}" if member else f"Add: import {module}"
+
+
 def _undefined(name: str, code: str, catalog: Catalog) -> str:
     """A hint for a NameError, from how the script uses the name."""
     # The name comes first, so that the search is a plain scan for it.
@@ -84,11 +140,11 @@ def _undefined(name: str, code: str, catalog: Catalog) -> str:
         return f"Did you mean {_JSON_WORDS[name]}?"
     is_module = re.search(rf"{start}\.(?:date|datetime|timedelta|timezone|UTC)\b", code)
     if name in _MODULE_OF and not is_module and re.search(rf"{start}[.(]", code):
-        return f"Add: from {_MODULE_OF[name]} import {name}"
+        return _to_import(f"{_MODULE_OF[name]}.{name}", catalog)
     if name.endswith(("Error", "Exception")):
         return "A failed tool call raises ToolError."
     if name in sys.stdlib_module_names and re.search(rf"{start}\.\w", code):
-        return f"Add: import {name}"
+        return _to_import(name, catalog)
     if name in catalog.servers:
         members = {use[1] for use in re.finditer(rf"{start}\.(\w+)", code)}
         if any(tool.path == f"{name}.{m}" for tool in catalog.tools for m in sorted(members)[:50]):
@@ -109,7 +165,9 @@ def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
             for name, entry in _latest(journal).items()
             if failure.exception in _SHAPE_ERRORS or _format_of(entry)
         )
-        return "\n".join(lines) or None
+        as_list = _latest(journal).values() if _DICT_AS_LIST.search(failure.message) else ()
+        fixes = (_page_as_list(entry, journal, catalog) for entry in as_list)
+        return "\n".join([*filter(None, fixes), *lines]) or None
     if failure.exception in _NO_FILES:
         return "The sandbox has no files and no input. Use tools and `inputs`."
     if failure.exception == "ModuleNotFoundError":
@@ -150,3 +208,29 @@ def explain(failure: Failure, journal: Journal, catalog: Catalog, limits: Limits
         return Error("unsupported", f"{NEEDS_RESULT} ({message})", line, hint=hint)
     advice = failure.hint or _hint(failure, journal, catalog)
     return Error(failure.kind, message, line, hint=advice and clip(advice, _MAX_HINT))
+
+
+class RecentFailures:
+    """Digests of the scripts that failed lately in this process, by caller and session."""
+
+    def __init__(self) -> None:
+        self._failed_at: dict[str, float] = {}
+
+    def note(self, run: Run, error: Error) -> Error:
+        """`error`, with a hint added if the same request has just ended in the same error."""
+        may_pass = error.kind in ("tool", "limit") and (
+            replies.cause_of(f"{error.message} {error.hint}") == "server"
+        )
+        if error.kind not in _OWN_FAULTS or may_pass:
+            return error
+        grant, request, now = run.record.grant, run.journal.request, time.monotonic()
+        caller = grant.tenant, grant.subject, request.policy, request.session
+        key = digest(caller, request.engine, run.journal.code, request.inputs, error.message)
+        before = self._failed_at.pop(key, None)
+        self._failed_at[key] = now
+        if len(self._failed_at) > _MAX_REMEMBERED:
+            del self._failed_at[next(iter(self._failed_at))]
+        if before is None or now - before > _REMEMBERED_FOR:
+            return error
+        hint = clip(error.hint or "", _MAX_HINT - len(_SENT_AGAIN) - 1)
+        return replace(error, hint=f"{hint}\n{_SENT_AGAIN}".lstrip())

@@ -20,6 +20,7 @@ from toolcell.runs.journal import Journal
 from toolcell.runs.learned_shapes import ShapeLearner
 from toolcell.runs.policies import Policies
 from toolcell.runs.run import CANCELLED, Run, RunEnded, lease_lost
+from toolcell.service.errors import RecentFailures
 from toolcell.service.intake import find_names
 from toolcell.service.memory import MAX_INTERVAL, MemoryGuard
 from toolcell.service.results import make_result
@@ -54,6 +55,7 @@ class Runner:
         self.memory = MemoryGuard(settings.max_memory, workers.pids, self._memory_of_runs)
         self._settings, self._policies, self._workers = settings, policies, workers
         self._shapes = shapes
+        self._failures = RecentFailures()
         self._by_tenant: Counter[str | None] = Counter()
         self._hosts: dict[Run, RunHost] = {}
         self._remote: dict[Run, RemoteRun] = {}
@@ -180,6 +182,8 @@ class Runner:
             result = await asyncio.to_thread(make_result, outcome, host, run)
         else:
             result = make_result(outcome, host, run)
+        if result.error and not run.is_replay:
+            result.error = self._failures.note(run, result.error)
         run.journal.ending = host.ending
         usage.wall_ms = round(usage.wall_ms + (time.perf_counter() - began) * 1000, 3)
         return result

@@ -1,0 +1,90 @@
+"""Hints that give the line to write."""
+
+import pytest
+from msgspec.structs import replace
+
+from tests.servers.launch import free_port
+from toolcell import Request
+from toolcell.contract import OWNER
+
+
+async def failure(cell, code, engine="wasm", **request):
+    return (await cell.execute(Request(code=code, engine=engine, **request))).error
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        "[row['id'] for row in rows]",
+        "[row.get('id') for row in rows]",
+        "max(rows, key=lambda row: row['id'])",
+        "rows[0]",
+        "rows[-1]",
+        "rows[:3]",
+        "rows.sort()",
+    ],
+)
+async def test_a_page_used_as_a_list_gets_its_own_line_rewritten(cell, engine, use):
+    error = await failure(cell, f"n = 25\nrows = mcp.shop.list_rows(n=n)\n{use}", engine)
+    assert error.hint.splitlines()[0].endswith("write: rows = paginate(mcp.shop.list_rows, n=n)")
+
+
+@pytest.mark.parametrize(
+    ("code", "fix"),
+    [
+        ("print(list_rows()[24]['id'])", "print(paginate(list_rows)[24]['id'])"),
+        ("x = [r['id'] for r in list_rows(12)]", "x = [r['id'] for r in paginate(list_rows, 12)]"),
+    ],
+)
+async def test_the_line_in_the_hint_runs(cell, engine, code, fix):
+    assert (await failure(cell, code, engine)).hint.splitlines()[0].endswith(f"write: {fix}")
+    assert await failure(cell, fix, engine) is None
+
+
+async def test_a_call_over_several_lines_gets_the_general_form(cell):
+    error = await failure(cell, "list_rows(\n    n=25,\n)[0]")
+    assert "write: rows = paginate(mcp.shop.list_rows, ...)" in error.hint
+
+
+async def test_a_list_inside_an_object_gets_its_key(cell, engine):
+    code = """[row["id"] for row in text('{"cards": [{"id": 1}], "board": "b"}')]"""
+    assert 'rows are in result["cards"]' in (await failure(cell, code, engine)).hint
+
+
+async def test_another_mistake_with_a_page_gets_only_its_shape(cell, engine):
+    assert "paginate" not in (await failure(cell, "list_rows()['nope']", engine)).hint
+
+
+async def test_the_same_failing_script_is_told_so(cell, engine):
+    async def is_told(code="get_order('A-1')['nope']", session="a", grant=OWNER, **request):
+        request = Request(code=code, engine=engine, session=session, **request)
+        return "already failed" in (await cell.execute(request, grant=grant)).error.hint
+
+    assert not await is_told()
+    assert not await is_told("get_order('A-2')['nope']")
+    assert await is_told()
+    assert not await is_told(session="b")
+    assert not await is_told(inputs={"n": 1})
+    assert not await is_told(grant=replace(OWNER, tenant="acme"))
+
+
+async def test_a_repeat_keeps_its_own_hint_first(cell):
+    first, second = [await failure(cell, "list_rows()[7]") for _ in range(2)]
+    assert second.hint.startswith(f"{first.hint}\nThis same script")
+
+
+async def test_a_script_for_a_server_that_is_down_may_be_sent_again(make_cell):
+    cell = await make_cell(f'[servers.s]\nurl = "http://127.0.0.1:{free_port()}/mcp"\nread = ["*"]')
+    for _ in range(2):
+        error = await failure(cell, "mcp.s.get()")
+    assert "already failed" not in (error.hint or "")
+
+
+async def test_no_hint_asks_for_an_import_that_the_policy_forbids(make_cell):
+    cell = await make_cell('imports = ["re"]')
+    assert (await failure(cell, "math.pi")).hint.startswith("The policy does not allow math.")
+
+
+@pytest.mark.parametrize("code", ["mcp.add(1, 2)", "from mcp import add\nadd(1, 2)"])
+async def test_a_unique_tool_needs_no_server_after_mcp(cell, engine, code):
+    assert (await cell.execute(Request(code=code, engine=engine))).result == 3
