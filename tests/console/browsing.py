@@ -64,10 +64,15 @@ def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
 
 
+def field(within, name):
+    """Only a form control: the page before may still show a card with the same label."""
+    return within.locator("input, select, textarea").and_(within.get_by_label(name))
+
+
 def card(page, name):
     return page.get_by_role("region", name=name, exact=True)
 
 
 async def sign_in(page, token):
-    await page.get_by_label("Token").fill(token)
+    await field(page, "Token").fill(token)
     await button(page, "Sign in").click()

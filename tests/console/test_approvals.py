@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.async_api import expect
 
-from tests.console.browsing import button, card
+from tests.console.browsing import button, card, field
 from toolcell.contract import Decision, ToolSpec
 
 pytestmark = pytest.mark.browser
@@ -36,7 +36,7 @@ async def test_an_approver_sees_what_waits_and_approves_it(execute, visit, shop,
     await expect(card(page, "Calls already made").locator("code")).to_have_text(["shop.get_order"])
     assert refunded(shop) == []
 
-    await waiting.get_by_label("Reason").fill("checked with finance")
+    await field(waiting, "Reason").fill("checked with finance")
     await button(waiting, "Approve").click()
     await expect(page.get_by_role("status")).to_contain_text("status is now: ok")
     await expect(page.get_by_text("The queue is empty")).to_be_visible()
@@ -48,7 +48,7 @@ async def test_each_call_is_decided_alone_and_keeps_its_typed_reason(execute, vi
     await execute(TWO)
     page = await visit()
     first, second = card(page, "Waiting call c1"), card(page, "Waiting call c2")
-    await second.get_by_label("Reason").fill("already refunded")
+    await field(second, "Reason").fill("already refunded")
     await button(first, "Approve").click()
     await expect(first).to_have_count(0)
     await button(second, "Refuse").click()
@@ -103,12 +103,12 @@ async def test_new_runs_arrive_without_replacing_the_one_being_read(execute, vis
     page = await visit()
     await expect(page.get_by_text("Nothing is waiting")).to_be_visible()
     first = await execute(REFUND)
-    await page.get_by_label("Reason").fill("half a thought")
+    await field(page, "Reason").fill("half a thought")
     await execute(TWO)
     await expect(page.locator(".queue a")).to_have_count(2)
     await expect(page).to_have_title("(2) Approvals · Toolcell")
     await expect(page.locator(".summary")).to_contain_text(first.id)
-    await expect(page.get_by_label("Reason")).to_be_focused()
+    await expect(field(page, "Reason")).to_be_focused()
 
 
 async def test_a_long_queue_reaches_its_oldest_run(execute, visit):
@@ -126,7 +126,7 @@ async def test_the_keyboard_is_enough(execute, visit, shop):
     await expect(page.get_by_role("heading", name="Approvals")).to_be_focused()
     for _ in range(5):
         await page.keyboard.press("Tab")
-    await expect(page.get_by_label("Reason")).to_be_focused()
+    await expect(field(page, "Reason")).to_be_focused()
     await page.keyboard.type("fine\n")
     await page.keyboard.press("Tab")
     await page.keyboard.press("Tab")

@@ -1,7 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.console.browsing import button, card, sign_in
+from tests.console.browsing import button, card, field, sign_in
 from tests.http.serving import SECRET, token
 from toolcell.contract import Grant
 
@@ -31,20 +31,20 @@ async def test_a_bad_token_is_explained_and_a_good_one_lasts_until_sign_out(visi
     assert "eyJ" not in page.url
     assert await page.context.storage_state() == {"cookies": [], "origins": []}
     await button(page, "Sign out").click()
-    await expect(page.get_by_label("Token")).to_be_focused()
+    await expect(field(page, "Token")).to_be_focused()
     assert await page.evaluate("sessionStorage.length") == 0
 
 
 async def test_expiry_asks_again_and_loses_nothing(execute, visit, shop):
     await execute(EMAIL, AGENT, inputs=INPUTS)
     page = await visit(secret=SECRET)
-    await expect(page.get_by_label("Token")).to_be_visible()
+    await expect(field(page, "Token")).to_be_visible()
     brief = token("ana", scopes=["approve"], ttl=8)
     await sign_in(page, brief)
-    await page.get_by_label("Reason").fill("half a thought")
+    await field(page, "Reason").fill("half a thought")
     await expect(page.get_by_role("alert")).to_contain_text("expired")
     await sign_in(page, token("ana", scopes=["approve"]))
-    await expect(page.get_by_label("Reason")).to_have_value("half a thought")
+    await expect(field(page, "Reason")).to_have_value("half a thought")
     assert shop.writes() == []
 
 
@@ -84,14 +84,14 @@ async def test_execute_alone(execute, visit):
     await expect(page.locator("tbody tr")).to_contain_text(["agent"])
     await expect(page.locator("tbody tr")).to_have_count(1)
     await menu(page).last.click()
-    await expect(page.get_by_label("Mode").locator("option")).to_have_text(["Read only"])
+    await expect(field(page, "Mode").locator("option")).to_have_text(["Read only"])
 
 
 async def test_an_anonymous_caller_opens_a_run_by_its_id(execute, visit):
     run = await execute("6 * 7", Grant())
     page = await visit(anonymous=True, allowed_hosts=("localhost",))
     await expect(page.get_by_text("This caller cannot list runs")).to_be_visible()
-    await page.get_by_label("Run id").fill(run.id)
+    await field(page, "Run id").fill(run.id)
     await button(page, "Open").click()
     await expect(card(page, "Output").locator("pre")).to_have_text("42")
 

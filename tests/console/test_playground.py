@@ -1,7 +1,7 @@
 import pytest
 from playwright.async_api import expect
 
-from tests.console.browsing import button, card
+from tests.console.browsing import button, card, field
 from tests.waiting import shop_stats, until
 
 pytestmark = pytest.mark.browser
@@ -9,8 +9,8 @@ pytestmark = pytest.mark.browser
 
 async def test_the_example_runs_on_each_engine(visit, service, engine):
     page = await visit("playground")
-    await page.get_by_label("Engine").select_option(engine)
-    await page.get_by_label("Inputs").fill('{"count": 4}')
+    await field(page, "Engine").select_option(engine)
+    await field(page, "Inputs").fill('{"count": 4}')
     await page.keyboard.press("Control+Enter")
     await expect(card(page, "Output")).to_contain_text('"sum": 14')
     request = (await service.get(await card(page, "Answer").locator("a").inner_text())).request
@@ -19,21 +19,21 @@ async def test_the_example_runs_on_each_engine(visit, service, engine):
 
 async def test_a_write_is_followed_from_here_to_its_approval(visit, shop):
     page = await visit("playground")
-    await page.get_by_label("Script").fill("mcp.shop.refund('o7', 1)")
-    await page.get_by_label("Mode").select_option("write")
+    await field(page, "Script").fill("mcp.shop.refund('o7', 1)")
+    await field(page, "Mode").select_option("write")
     await button(page, "Run").click()
     await page.get_by_role("link", name="Review it").click()
     await button(page, "Approve").click()
     await expect(card(page, "Mutation log")).to_contain_text("o7")
     assert len(shop.writes()) == 1
     await page.get_by_role("link", name="Playground").click()
-    await expect(page.get_by_label("Script")).to_have_value("mcp.shop.refund('o7', 1)")
+    await expect(field(page, "Script")).to_have_value("mcp.shop.refund('o7', 1)")
 
 
 async def test_bad_inputs_are_explained(visit):
     page = await visit("playground")
     for inputs, problem in (("{count: 1}", "not JSON"), ("1.0", "must be a JSON object")):
-        await page.get_by_label("Inputs").fill(inputs)
+        await field(page, "Inputs").fill(inputs)
         await button(page, "Run").click()
         await expect(page.get_by_role("alert")).to_contain_text(problem)
 
@@ -43,7 +43,7 @@ async def test_stop_ends_the_run(visit, service):
         return (await shop_stats(service))["running"] == count
 
     page = await visit("playground")
-    await page.get_by_label("Script").fill("mcp.shop.hang()")
+    await field(page, "Script").fill("mcp.shop.hang()")
     await button(page, "Run").click()
     await until(lambda: hanging(1))
     await button(page, "Stop").click()
@@ -58,7 +58,7 @@ class TestSeveralPolicies:
 
     async def test_a_script_runs_under_the_chosen_one(self, visit):
         page = await visit("playground")
-        await page.get_by_label("Script").fill("mcp.shop.add(40, 2)")
+        await field(page, "Script").fill("mcp.shop.add(40, 2)")
         await button(page, "Run").click()
         await expect(page.get_by_role("alert")).to_contain_text("Error: denied")
         await page.get_by_role("combobox", name="Policy", exact=True).select_option("shop")
@@ -69,7 +69,7 @@ class TestSeveralPolicies:
         page = await visit("tools")
         await expect(page.get_by_text("No tools")).to_be_visible()
         await page.get_by_role("combobox", name="Policy", exact=True).select_option("shop")
-        await page.get_by_label("Search tools").fill("refund an order")
+        await field(page, "Search tools").fill("refund an order")
         await expect(page.get_by_role("status")).to_contain_text("best first")
         best = page.get_by_role("article").first
         await expect(best.get_by_role("heading")).to_have_text("mcp.shop.refund")

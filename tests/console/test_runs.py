@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from playwright.async_api import expect
 
-from tests.console.browsing import button, card
+from tests.console.browsing import button, card, field
 from tests.waiting import until
 from toolcell.contract import Decision
 from toolcell.record import Filter
@@ -21,11 +21,11 @@ async def test_runs_are_paged_and_filtered(execute, visit):
     await page.get_by_role("link", name="Older").click()
     await expect(rows).to_have_count(2)
 
-    await page.get_by_label("Session").fill("a&b #1")
+    await field(page, "Session").fill("a&b #1")
     await button(page, "Filter").click()
     await expect(rows).to_contain_text(["error: exception"])
     await page.reload()
-    await expect(page.get_by_label("Session")).to_have_value("a&b #1")
+    await expect(field(page, "Session")).to_have_value("a&b #1")
     await rows.get_by_role("link").click()
     await expect(page.locator("h1")).to_contain_text(failed.id)
     await expect(page.get_by_role("alert")).to_contain_text("ZeroDivisionError")
@@ -35,11 +35,11 @@ async def test_runs_are_paged_and_filtered(execute, visit):
 async def test_times_are_filtered_in_the_readers_zone(execute, visit):
     await execute("1")
     page = await visit("runs", context={"timezone_id": "Asia/Kolkata"})
-    await page.get_by_label("Until").fill("2020-01-01T05:30")
+    await field(page, "Until").fill("2020-01-01T05:30")
     await button(page, "Filter").click()
     await expect(page.get_by_text("No run matches")).to_be_visible()
     assert "until=2020-01-01T00%3A00" in page.url
-    await expect(page.get_by_label("Until")).to_have_value("2020-01-01T05:30")
+    await expect(field(page, "Until")).to_have_value("2020-01-01T05:30")
 
 
 async def test_a_record_shows_what_the_run_did_and_replays(execute, visit, service, shop):

@@ -5,7 +5,7 @@ import json
 import pytest
 from playwright.async_api import expect
 
-from tests.console.browsing import button, card
+from tests.console.browsing import button, card, field
 from tests.waiting import until
 from toolcell.contract import Decision, Grant
 
@@ -57,7 +57,7 @@ async def test_markup_in_a_tools_description_stays_text(execute, visit, service)
 
 async def test_the_policy_stops_markup_that_a_bug_might_let_in(visit):
     page = await visit("tools")
-    await expect(page.get_by_label("Search tools")).to_be_visible()
+    await expect(field(page, "Search tools")).to_be_visible()
     with pytest.raises(Exception, match="TrustedHTML"):
         await page.evaluate("document.body.innerHTML = '<b>bold</b>'")
     await until(lambda: "violation of require-trusted-types-for" in page.faults)
@@ -106,9 +106,9 @@ async def test_the_marked_line_is_the_one_that_python_ran(execute, visit, engine
 async def test_numbers_are_exact_on_the_way_in_and_out(visit, shop):
     page = await visit("playground")
     code = "mcp.shop.refund(str(inputs['id']), inputs['id'])\nmcp.shop.refund(repr(inputs['x']), 1)"
-    await page.get_by_label("Script").fill(code)
-    await page.get_by_label("Inputs").fill(f'{{"id": {BIG}, "x": 5.0}}')
-    await page.get_by_label("Mode").select_option("write")
+    await field(page, "Script").fill(code)
+    await field(page, "Inputs").fill(f'{{"id": {BIG}, "x": 5.0}}')
+    await field(page, "Mode").select_option("write")
     await button(page, "Run").click()
     await page.get_by_role("link", name="Review it").click()
     shown = card(page, "Waiting call c1").locator("pre")
