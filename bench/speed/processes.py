@@ -61,11 +61,11 @@ def listening(command: Sequence[str | Path]) -> Iterator[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def served(policy: str, *options: str) -> Iterator[tuple[str, int]]:
+def served(policy: str, *options: str, python: str = sys.executable) -> Iterator[tuple[str, int]]:
     """`toolcell serve` as it comes: with its log, its metrics and its SQLite store."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "bench.toml")).write_text(policy)
-        command = [sys.executable, "-m", "toolcell", "serve", "--policy", str(path), *options]
+        command = [python, "-m", "toolcell", "serve", "--policy", str(path), *options]
         with listening([*command, "--store", f"sqlite:///{folder}/runs.db"]) as where:
             yield where
 

@@ -6,7 +6,7 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -98,11 +98,18 @@ def first_choice(reply: Any) -> Any:
 class DirectAgent(Agent):
     """Ordinary tool calling: the model sees every definition and every result."""
 
-    def __init__(self, *common: Any, servers: Upstreams, headers: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        *common: Any,
+        servers: Upstreams,
+        headers: Mapping[str, str] = {},
+        allowed: Callable[[str, str], object] = lambda server, tool: True,
+    ) -> None:
         super().__init__(*common)
         self._servers = servers
         self._headers = headers
         listed = [(name, spec) for name, specs in servers.listings.items() for spec in specs]
+        listed = [(name, spec) for name, spec in listed if allowed(name, spec.name)]
         uses = Counter(spec.name for _, spec in listed)
         self._tools = {
             spec.name if uses[spec.name] == 1 else f"{server}_{spec.name}": (server, spec)
@@ -116,9 +123,7 @@ class DirectAgent(Agent):
         ]
         tools = [{"type": "function", "function": function} for function in functions]
         while True:
-            reply = await self._client.chat.completions.create(
-                messages=self._messages, tools=tools, **self._fields
-            )
+            reply = await self._complete(tools)
             choice = first_choice(reply)
             self.cost.turns += 1
             if reply.usage:
@@ -136,6 +141,11 @@ class DirectAgent(Agent):
                 text = await self._call(call["function"])
                 self._add({"role": "tool", "tool_call_id": call["id"], "content": text})
             self._step(2)
+
+    async def _complete(self, tools: list[Message]) -> Any:
+        return await self._client.chat.completions.create(
+            messages=self._messages, tools=tools, **self._fields
+        )
 
     async def _call(self, function: dict[str, str]) -> str:
         self.cost.tool_calls += 1
