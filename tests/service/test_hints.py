@@ -88,3 +88,40 @@ async def test_no_hint_asks_for_an_import_that_the_policy_forbids(make_cell):
 @pytest.mark.parametrize("code", ["mcp.add(1, 2)", "from mcp import add\nadd(1, 2)"])
 async def test_a_unique_tool_needs_no_server_after_mcp(cell, engine, code):
     assert (await cell.execute(Request(code=code, engine=engine))).result == 3
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "rows = paginate(mcp.shop.list_rows, n=25, amount=3)\nlen(rows)",
+        "rows = mcp.shop.list_rows(n=25, amount=3)\nlen(rows)",
+    ],
+)
+async def test_a_key_passed_as_a_parameter_gets_a_filter_that_runs(cell, engine, code):
+    advice, signature = (await failure(cell, code, engine)).hint.splitlines()
+    fix = "rows = [row for row in paginate(mcp.shop.list_rows, n=25) if row['amount'] == 3]"
+    assert advice == f"If amount is a key of its rows, then to filter by it, write: {fix}"
+    assert signature.startswith("mcp.shop.list_rows(")
+    result = await cell.execute(Request(code=f"{fix}\n[r['id'] for r in rows]", engine=engine))
+    assert result.result == [3]
+
+
+@pytest.mark.parametrize(
+    "code", ["for r in list_rows(amount=3):\n    pass", "list_rows(**{'amount': 3})"]
+)
+async def test_a_line_that_cannot_be_rewritten_gets_the_general_filter(cell, code):
+    fix = "[row for row in paginate(mcp.shop.list_rows, ...) if row['amount'] == ...]"
+    assert (await failure(cell, code)).hint.splitlines()[0].endswith(fix)
+
+
+@pytest.mark.parametrize("code", ["list_rows(limt=3)", "get_order('A-1', colour='red')"])
+async def test_a_misspelt_parameter_or_a_lookup_gets_no_filter(cell, code):
+    assert "filter" not in (await failure(cell, code)).hint
+
+
+async def test_a_known_shape_decides_whether_a_filter_is_offered(make_cell, shop_server):
+    returns = '{ type = "array", items = { properties = { amount = { type = "integer" } } } }'
+    rule = f"[servers.shop.tools.list_rows]\nreturns = {returns}"
+    cell = await make_cell(shop_server.toml(extra=rule))
+    assert (await failure(cell, "list_rows(amount=3)")).hint.startswith("amount is a key of")
+    assert "filter" not in (await failure(cell, "list_rows(colour=3)")).hint

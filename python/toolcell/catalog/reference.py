@@ -9,7 +9,7 @@ from msgspec import Struct
 from toolcell.catalog.names import plain, words
 from toolcell.catalog.shape_names import ShapeNames
 from toolcell.catalog.tool import Parameter, Tool, ToolOrSkill
-from toolcell.catalog.types import ANY, Type, description_of, key_name, literal, show
+from toolcell.catalog.types import ANY, Field, Type, description_of, key_name, literal, show
 from toolcell.replies import ITEM_KEYS
 
 BUDGET = 8000
@@ -62,6 +62,10 @@ def _size(text: str) -> int:
     return len(text.encode())
 
 
+def is_named_as_a_listing(tool: Tool) -> bool:
+    return not {"list", "search"}.isdisjoint(words(tool.name))
+
+
 def page_items(tool: ToolOrSkill) -> Type | None:
     """The type of what `paginate` gives, or None if the tool does not seem to be paged."""
     if not isinstance(tool, Tool) or tool.rule.access == "write" or not tool.controls.any:
@@ -69,8 +73,8 @@ def page_items(tool: ToolOrSkill) -> Type | None:
     shape = tool.returns.options[0]
     if shape.kind == "any" or (shape.kind == "dict" and not shape.fields):
         # A lone `offset` or `page` is as often a place in a file.
-        is_listing = not {"list", "search"}.isdisjoint(words(tool.name))
-        return ANY if tool.controls.cursor or tool.controls.size or is_listing else None
+        is_paged = tool.controls.cursor or tool.controls.size or is_named_as_a_listing(tool)
+        return ANY if is_paged else None
     if shape.kind == "list":
         return shape
     lists = {f.name: t for f in shape.fields for t in f.type.options if t.kind == "list"}
@@ -79,6 +83,12 @@ def page_items(tool: ToolOrSkill) -> Type | None:
     if len(lists) == 1:
         return next(iter(lists.values()))
     return ANY if lists or any(field.type.fields for field in shape.fields) else None
+
+
+def row_fields(tool: Tool) -> tuple[Field, ...]:
+    """The keys of a row, if the tool gives a list or pages of objects."""
+    rows = page_items(tool) or tool.returns.options[0]
+    return rows.parts[0].fields if rows.kind == "list" else ()
 
 
 def paginate_call(tool: Tool) -> str:

@@ -10,9 +10,7 @@ from msgspec.structs import replace
 from toolcell import replies
 from toolcell.broker import over_limit
 from toolcell.broker.broker import NEEDS_RESULT
-from toolcell.catalog import Catalog, Tool
-from toolcell.catalog.names import python_name
-from toolcell.catalog.reference import paginate_call
+from toolcell.catalog import Catalog
 from toolcell.catalog.shapes import shape
 from toolcell.contract import Error
 from toolcell.engines.base import Failure
@@ -21,6 +19,7 @@ from toolcell.record import digest
 from toolcell.runs.journal import Journal, JournalEntry
 from toolcell.runs.run import Run
 from toolcell.script import may_import
+from toolcell.service.fixes import key_as_parameter, page_as_list
 from toolcell.upstream.results import beginning
 
 _MAX_MESSAGE, _MAX_HINT = 1000, 1200
@@ -91,40 +90,6 @@ def _shape_line(name: str, entry: JournalEntry, engine: str) -> str:
     return f"{name} returned {shape(entry.value)}"
 
 
-def _line_with(code: str, entry: JournalEntry, tool: Tool) -> str | None:
-    """The script's own line for this call, with `paginate` in the call's place."""
-    lines = code.split("\n", entry.line or 0)
-    line = lines[entry.line - 1].strip() if entry.line and entry.line <= len(lines) else ""
-    call = rf"\b((?:\w+\.){{0,2}}{re.escape(python_name(tool.name))})\(\s*(\)?)"
-    if len(line) > 300 or line.count("(") != line.count(")") or len(re.findall(call, line)) != 1:
-        return None
-    return re.sub(call, lambda found: f"paginate({found[1]}{found[2] or ', '}", line)
-
-
-def _rows_key(value: bytes) -> str | None:
-    """The key of an object's only list, if it is spelled like a field's name."""
-    if not value.lstrip().startswith(b"{"):
-        return None
-    try:
-        lists = replies.lists_of(replies.members(value), extras=False)
-    except replies.UNREADABLE:
-        return None
-    key = next(iter(lists)) if len(lists) == 1 else ""
-    return key if key.isidentifier() and f"{key}: [" in shape(value) else None
-
-
-def _page_as_list(entry: JournalEntry, journal: Journal, catalog: Catalog) -> str | None:
-    """How to get at the rows, if this result is an object around one list of them."""
-    if entry.paged or not entry.call or not (key := _rows_key(entry.value)):
-        return None
-    name = f"{entry.call.server}.{entry.call.tool}"
-    tool = next((t for t in catalog.tools if f"{t.server}.{t.name}" == name), None)
-    if tool is None or not tool.controls.any or tool.rule.access == "write":
-        return f'{name} gives a dict, not a list. Its rows are in result["{key}"].'
-    fix = _line_with(journal.code, entry, tool) or f"rows = {paginate_call(tool)}"
-    return f"{name} gives one page as a dict, not a list. For all rows, write: {fix}"
-
-
 def _to_import(path: str, catalog: Catalog) -> str:
     module, _, member = path.partition(".")
     if not may_import(path, catalog.policy.imports):
@@ -166,7 +131,7 @@ def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
             if failure.exception in _SHAPE_ERRORS or _format_of(entry)
         )
         as_list = _latest(journal).values() if _DICT_AS_LIST.search(failure.message) else ()
-        fixes = (_page_as_list(entry, journal, catalog) for entry in as_list)
+        fixes = (page_as_list(entry, journal, catalog) for entry in as_list)
         return "\n".join([*filter(None, fixes), *lines]) or None
     if failure.exception in _NO_FILES:
         return "The sandbox has no files and no input. Use tools and `inputs`."
@@ -178,18 +143,19 @@ def _hint(failure: Failure, journal: Journal, catalog: Catalog) -> str | None:
     return None
 
 
-def _tool_error(failure: Failure, journal: Journal, line: int | None) -> Error:
+def _tool_error(failure: Failure, journal: Journal, catalog: Catalog, line: int | None) -> Error:
     # A script can raise ToolDenied itself, so only the journal makes an error a denial.
     for entry in _received(journal):
         if entry.error == failure.exception and entry.message[:200] in failure.message:
             message = entry.message
             if entry.call and entry.call.tool not in message:
                 message = f"{entry.call.server}.{entry.call.tool}: {message}"
+            hint = "\n".join(filter(None, [key_as_parameter(entry, journal, catalog), entry.hint]))
             return Error(
                 "denied" if entry.error == "ToolDenied" else "tool",
                 clip(message, _MAX_MESSAGE),
                 line or entry.line,
-                hint=entry.hint and clip(entry.hint, _MAX_HINT),
+                hint=clip(hint, _MAX_HINT) or None,
             )
     return Error("tool", clip(failure.message, _MAX_MESSAGE), line)
 
@@ -200,7 +166,7 @@ def explain(failure: Failure, journal: Journal, catalog: Catalog, limits: Limits
     if failure.kind == "limit":
         return over_limit(failure.limit or "memory", limits, line)
     if failure.exception in ("ToolError", "ToolDenied"):
-        return _tool_error(failure, journal, line)
+        return _tool_error(failure, journal, catalog, line)
     message = clip(failure.message, _MAX_MESSAGE)
     planned = any(entry.planned is not None for entry in _received(journal))
     if planned and failure.exception in _SHAPE_ERRORS and "str" in message:
