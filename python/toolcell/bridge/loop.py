@@ -10,6 +10,7 @@ from typing import Any, Self
 import structlog
 
 from toolcell.bridge.chat import Chat, Message, parse_chat, route_tools, script_call_id, tool_call
+from toolcell.bridge.examples import examples
 from toolcell.bridge.history import (
     ConversationMemory,
     ModelHistory,
@@ -197,6 +198,7 @@ class ChatLoop:
         given = tool_results(chat.messages)
         catalog = await caller.catalog(self._cell, routes.script)
         self._instructions = catalog.instructions()
+        self._examples = examples(catalog.tools) if self._options.fenced_code else []
         self._names = script_names(catalog)
         # A server that is down has no tools in the catalog, and may be back within this request.
         writes = any(tool.rule.access == "write" for tool in catalog.tools)
@@ -313,6 +315,7 @@ class ChatLoop:
             chat,
             self._earlier + self._history.state.messages,
             instructions=self._instructions,
+            examples=self._examples,
             direct=list(direct.values()),
             choice=choice,
             last=last,

@@ -1,7 +1,7 @@
 """Build the request to the model, and parse its reply into an answer or a queue of scripts."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -83,6 +83,7 @@ def model_request(
     messages: list[Message],
     *,
     instructions: str,
+    examples: Sequence[Message] = (),
     direct: list[Message],
     choice: str | Message,
     last: bool,
@@ -95,7 +96,8 @@ def model_request(
         plain = without_tool_roles(messages)
         if choice == "none" and messages[-1]["role"] == "tool":
             plain[-1]["content"] += _ANSWER_NOW
-        body["messages"] = _with_system(prompt, plain)
+        system, *rest = _with_system(prompt, plain)
+        body["messages"] = [system, *without_tool_roles([*examples]), *rest]
     else:
         body["messages"] = _with_system(SYSTEM_PROMPT, messages)
         must_end = last and choice == "required"
