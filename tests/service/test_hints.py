@@ -107,7 +107,14 @@ async def test_a_key_passed_as_a_parameter_gets_a_filter_that_runs(cell, engine,
 
 
 @pytest.mark.parametrize(
-    "code", ["for r in list_rows(amount=3):\n    pass", "list_rows(**{'amount': 3})"]
+    "code",
+    [
+        "for r in list_rows(amount=3):\n    pass",
+        "list_rows(**{'amount': 3})",
+        "list_rows(amount='>3')",
+        "list_rows(amount='3*')",
+        "list_rows(amount=[3, 4])",
+    ],
 )
 async def test_a_line_that_cannot_be_rewritten_gets_the_general_filter(cell, code):
     fix = "[row for row in paginate(mcp.shop.list_rows, ...) if row['amount'] == ...]"
@@ -125,3 +132,12 @@ async def test_a_known_shape_decides_whether_a_filter_is_offered(make_cell, shop
     cell = await make_cell(shop_server.toml(extra=rule))
     assert (await failure(cell, "list_rows(amount=3)")).hint.startswith("amount is a key of")
     assert "filter" not in (await failure(cell, "list_rows(colour=3)")).hint
+
+
+async def test_a_key_of_an_inner_object_gets_its_path(make_cell, shop_server):
+    inner = '{ type = "object", properties = { city = { type = "string" } } }'
+    returns = f'{{ type = "array", items = {{ properties = {{ address = {inner} }} }} }}'
+    rule = f"[servers.shop.tools.list_rows]\nreturns = {returns}"
+    cell = await make_cell(shop_server.toml(extra=rule))
+    hint = (await failure(cell, "rows = list_rows(city='Oslo')")).hint
+    assert hint.splitlines()[0].endswith("if row['address']['city'] == 'Oslo']")

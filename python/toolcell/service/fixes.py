@@ -13,6 +13,8 @@ from toolcell.runs.journal import Journal, JournalEntry
 
 _MAX_LINE = 300
 _NO_PARAMETER = re.compile(r"has no parameter '(\w{1,60})'(; did you mean)?")
+# A value such as "<2026-01-01", "a*" or a list: testing it with == would match nothing, in silence.
+_NOT_EQUALITY = re.compile(r"""[\[({]|f?['"](?:[<>=!~]|.*[*%])""")
 
 
 def _tool_of(entry: JournalEntry, catalog: Catalog) -> Tool | None:
@@ -57,8 +59,17 @@ def page_as_list(entry: JournalEntry, journal: Journal, catalog: Catalog) -> str
     return f"{name} gives one page as a dict, not a list. For all rows, write: {fix}"
 
 
-def _with_filter(line: str, key: str) -> str | None:
-    """`line`, with the keyword `key` of its one call turned into a test on each row."""
+def _place_in_row(key: str, tool: Tool) -> str | None:
+    """Such as `row['city']`, or `row['address']['city']` if just one inner object has the key."""
+    fields = row_fields(tool)
+    if any(field.name == key for field in fields):
+        return f"row[{key!r}]"
+    around = [f.name for f in fields if any(inner.name == key for inner in f.type.fields)]
+    return f"row[{around[0]!r}][{key!r}]" if len(around) == 1 and around[0].isidentifier() else None
+
+
+def _with_filter(line: str, key: str, place: str) -> str | None:
+    """`line`, with the keyword `key` of its one call turned into a test of `place` in each row."""
     try:
         tree = ast.parse(line)
     except (SyntaxError, ValueError, MemoryError, RecursionError):
@@ -68,10 +79,12 @@ def _with_filter(line: str, key: str) -> str | None:
     if len(found) != 1:
         return None
     call, keyword = found[0]
+    value = ast.unparse(keyword.value)
+    if _NOT_EQUALITY.match(value):
+        return None
     written = ast.get_source_segment(line, call) or line
     call.keywords.remove(keyword)
-    test = f"row[{key!r}] == {ast.unparse(keyword.value)}"
-    return line.replace(written, f"[row for row in {ast.unparse(call)} if {test}]")
+    return line.replace(written, f"[row for row in {ast.unparse(call)} if {place} == {value}]")
 
 
 def key_as_parameter(entry: JournalEntry, journal: Journal, catalog: Catalog) -> str | None:
@@ -80,10 +93,10 @@ def key_as_parameter(entry: JournalEntry, journal: Journal, catalog: Catalog) ->
     if not unknown or not tool or entry.sent or tool.rule.access == "write":
         return None
     key, is_paged = unknown[1], page_items(tool) is not None
-    if key in (field.name for field in row_fields(tool)):
+    if place := _place_in_row(key, tool):
         advice = f"{key} is a key of its rows. To filter by it"
     elif tool.returns == ANY and (is_paged or is_named_as_a_listing(tool)) and not unknown[2]:
-        advice = f"If {key} is a key of its rows, then to filter by it"
+        advice, place = f"If {key} is a key of its rows, then to filter by it", f"row[{key!r}]"
     else:
         return None
     # Not by the call's line: `paginate` makes its call where the rows are first used.
@@ -93,5 +106,5 @@ def key_as_parameter(entry: JournalEntry, journal: Journal, catalog: Catalog) ->
     if is_paged and "paginate(" not in line:
         line = _with_paginate(line, tool) or ""
     rows = paginate_call(tool) if is_paged else tool.called_with("...")
-    fix = _with_filter(line, key) or f"[row for row in {rows} if row[{key!r}] == ...]"
+    fix = _with_filter(line, key, place) or f"[row for row in {rows} if {place} == ...]"
     return f"{advice}, write: {fix}"
