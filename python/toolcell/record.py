@@ -20,7 +20,11 @@ def new_run_id() -> str:
 
 def digest(*parts: Any) -> str:
     """The same for equal JSON values, whatever the order of their keys. Stores hold these."""
-    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()
+    try:
+        data = msgspec.json.encode(parts, order="sorted")
+    except UnicodeEncodeError:  # A name from the Python API may hold a lone surrogate.
+        data = ascii(msgspec.to_builtins(parts, order="sorted")).encode()
+    return hashlib.sha256(data).hexdigest()
 
 
 class Sandbox(Struct, frozen=True):

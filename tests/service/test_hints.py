@@ -68,6 +68,16 @@ async def test_the_same_failing_script_is_told_so(cell, engine):
     assert not await is_told(grant=replace(OWNER, tenant="acme"))
 
 
+@pytest.mark.parametrize("field", ["session", "subject", "tenant"])
+async def test_a_lone_surrogate_in_a_callers_name_fails_no_run(cell, field):
+    name = {field: "a\ud800"}
+    request = Request(code="get_order('A-1')['nope']", session=name.pop("session", None))
+    grant = replace(OWNER, **name)
+    first, second = [(await cell.execute(request, grant=grant)).error for _ in range(2)]
+    assert (first.kind, "already failed" in second.hint) == ("exception", True)
+    assert (await cell.catalog(grant=grant)).tools
+
+
 async def test_a_repeat_keeps_its_own_hint_first(cell):
     first, second = [await failure(cell, "list_rows()[7]") for _ in range(2)]
     assert second.hint.startswith(f"{first.hint}\nThis same script")
