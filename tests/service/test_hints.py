@@ -90,6 +90,17 @@ async def test_a_script_for_a_server_that_is_down_may_be_sent_again(make_cell):
     assert "already failed" not in (error.hint or "")
 
 
+async def test_a_script_that_waits_for_a_quota_may_be_sent_again(make_cell, shop_server):
+    rule = '[servers.shop.tools.add]\nquota = "1/day"'
+    cell = await make_cell(shop_server.toml(extra=rule))
+    for _ in range(3):
+        error = await failure(cell, "add(1, 2)")
+    assert ("quota" in error.message, error.hint) == (True, None)
+    for _ in range(2):
+        error = await failure(cell, "mcp.other.add(1, 2)")
+    assert "already failed" in error.hint
+
+
 async def test_no_hint_asks_for_an_import_that_the_policy_forbids(make_cell):
     cell = await make_cell('imports = ["re"]')
     assert (await failure(cell, "math.pi")).hint.startswith("The policy does not allow math.")

@@ -184,7 +184,7 @@ class RecentFailures:
 
     def note(self, run: Run, error: Error) -> Error:
         """`error`, with a hint added if the same request has just ended in the same error."""
-        may_pass = error.kind in ("tool", "limit") and (
+        may_pass = error.kind in ("tool", "denied", "limit") and (
             replies.cause_of(f"{error.message} {error.hint}") == "server"
         )
         if error.kind not in _OWN_FAULTS or may_pass:
