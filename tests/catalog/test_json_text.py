@@ -58,3 +58,8 @@ def test_a_lone_dict_is_the_keywords_only_if_it_names_parameters():
     assert takes_json.arguments([{"body": VALUE}], {}) == {"body": TEXT}
     with pytest.raises(BadArguments, match="has no parameter"):
         tool({"body": STR}).arguments([VALUE], {})
+
+
+def test_a_misspelt_keyword_in_a_lone_dict_is_not_sent_as_json():
+    with pytest.raises(BadArguments, match="did you mean 'body'"):
+        tool({"body": JSON, "title": STR}).arguments([{"title": "a", "bdy": "{}"}], {})

@@ -168,7 +168,7 @@ class Parameters:
         first = self.listed[0]
         if first.type.takes_dict:
             return True
-        if self.open or lone.keys() <= self.wires.keys():
+        if self.open or not lone or not lone.keys().isdisjoint(self.wires):
             return False
         return isinstance(
             _ArgumentFitter(self._schema).convert(lone, [first.schema], first.wire), str
