@@ -90,6 +90,16 @@ async def test_each_tenant_has_its_own(cell):
     assert "acme_id" not in (await cell.execute(look, grant=OTHER)).result
 
 
+@pytest.mark.parametrize("passed", ["inputs['password']", "echo({'token': 'open-sesame'})"])
+async def test_a_secret_that_comes_back_as_a_key_is_not_learned(cell, passed):
+    inputs = {"password": "open-sesame"} if "inputs" in passed else {}
+    code = f"{passed}\n{answer({'id': 'a', 'open-sesame': 1})}"
+    await cell.execute(Request(code=code, inputs=inputs))
+    assert await returns(cell, "text") == ""
+    await cell.execute(Request(code=f"{passed}\n{answer({'id': 'open-sesame'})}", inputs=inputs))
+    assert await returns(cell, "text") == "{id: str}"
+
+
 async def test_a_replay_neither_learns_nor_sees_what_was_learned_since(cell):
     digest = (await cell.catalog()).digest
     first = await cell.execute(f"print(describe_tool('shop.rows')); {ROWS}")

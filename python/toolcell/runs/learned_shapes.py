@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 
 import msgspec
@@ -13,6 +13,7 @@ import structlog
 
 from toolcell.catalog import Catalog, Tool
 from toolcell.catalog.learning import LearnedShape, shape_of
+from toolcell.catalog.shapes import Shape
 from toolcell.limits import MIB
 from toolcell.policy import CLIENT, Policy
 from toolcell.record import digest
@@ -42,11 +43,19 @@ def _by_key(stored: Sequence[bytes]) -> dict[str, LearnedShape]:
     return shapes
 
 
-def _read(samples: Samples) -> list[LearnedShape]:
+def _keys(shape: Shape | None) -> Iterator[str]:
+    if shape:
+        yield from shape.fields or ()
+        for part in (shape.items, shape.values, *(shape.fields or {}).values()):
+            yield from _keys(part)
+
+
+def _read(samples: Samples, secrets: Collection[str]) -> list[LearnedShape]:
     return [
         LearnedShape(tool.shape_key, tool.definition, shape)
         for tool, replies in samples.items()
         if (shape := shape_of(replies))
+        and not any(secret in key for key in _keys(shape) for secret in secrets)
     ]
 
 
@@ -101,14 +110,19 @@ class ShapeLearner:
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting_bytes = 0
 
-    def learn(self, policy: Policy, tenant: str | None, samples: Samples) -> None:
-        """Start on one run's replies. They are dropped if the store is down or far behind."""
+    def learn(
+        self, policy: Policy, tenant: str | None, samples: Samples, secrets: Collection[str]
+    ) -> None:
+        """Start on one run's replies. They are dropped if the store is down or far behind.
+
+        A shape is not learned if one of its keys holds one of the run's `secrets`.
+        """
         if self._store.problem or len(self._tasks) >= _MAX_WAITING_RUNS:
             return
         known = self._of(policy, tenant)
         if self._waiting_bytes < _MAX_WAITING_BYTES and (samples := known.unsettled(samples)):
             self._waiting_bytes += _size(samples)
-            self._track(known, asyncio.create_task(self._learn(known, samples)))
+            self._track(known, asyncio.create_task(self._learn(known, samples, secrets)))
 
     async def view(
         self, policy: Policy, tenant: str | None, catalog: Callable[[], Catalog]
@@ -158,11 +172,13 @@ class ShapeLearner:
                 known.replace(await self._store.shapes(known.scope))
             self._evict()
 
-    async def _learn(self, known: _TenantShapes, samples: Samples) -> None:
+    async def _learn(
+        self, known: _TenantShapes, samples: Samples, secrets: Collection[str]
+    ) -> None:
         try:
             async with known.lock:
                 unsettled = known.unsettled(samples)
-                if unsettled and (seen := await asyncio.to_thread(_read, unsettled)):
+                if unsettled and (seen := await asyncio.to_thread(_read, unsettled, secrets)):
                     change = partial(_changes, seen)
                     known.replace(await self._store.update_shapes(known.scope, change))
             self._evict()

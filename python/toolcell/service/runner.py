@@ -158,7 +158,8 @@ class Runner:
         _log.info("run", **_facts(run, result))
         if samples := run.samples:
             run.samples = {}
-            self._shapes.learn(run.policy, run.record.grant.tenant, samples)
+            secrets = run.secrets | run.journal.hidden
+            self._shapes.learn(run.policy, run.record.grant.tenant, samples, secrets)
         for observer in [*self.observers]:
             observer(run.policy, result)
 
