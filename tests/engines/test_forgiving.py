@@ -98,6 +98,12 @@ async def test_a_key_with_a_methods_name_gets_the_line_to_write(run, code, fixed
     assert error.hint == f".items is a method of dict. For the key, write line 2 as: {fixed}"
 
 
+@pytest.mark.parametrize("use", ["max(d, key=d.get)", "list(map(d.get, d))"])
+async def test_a_method_passed_as_a_function_gets_no_line_to_write(wasm, use):
+    error = (await wasm(f"d = echo(1)\n{use}\nlen('a'.upper)")).error
+    assert "For the key" not in error.hint
+
+
 async def test_a_dicts_method_wins_over_a_key(run):
     code = "d = echo({'items': 1, 'get': 2}).value\n[len(d.items()), max(d, key=d.get)]"
     assert (await run(code)).result == [2, "get"]

@@ -144,6 +144,17 @@ def _probes(analysis: NameAnalysis, results: ResultFlow) -> bool:
     return False
 
 
+def _is_callback(analysis: NameAnalysis, node: Node) -> bool:
+    """Whether this is a `key=` argument, or the function of `map` or `filter`."""
+    parent = analysis.index.parents[node.id]
+    if parent.type == "keyword_argument":
+        return text_of(parent.children[0], analysis.data) == "key"
+    if parent.type != "argument_list" or node != parent.named_children[0]:
+        return False
+    callee = analysis.index.parents[parent.id].named_children[0]
+    return analysis.meaning(callee) in ("filter", "map")
+
+
 def field_edits(
     root: Node, analysis: NameAnalysis, words: frozenset[str], attributes: list[Node]
 ) -> tuple[list[Edit], tuple[KeyRead, ...]]:
@@ -157,8 +168,10 @@ def field_edits(
     methods: list[Node] = []
     for node in attributes:
         if node.named_children[0] in results and not _is_stored(analysis, node):
-            is_method = text_of(node.named_children[-1], data) in DICT_METHODS
-            (methods if is_method else reads).append(node)
+            if text_of(node.named_children[-1], data) not in DICT_METHODS:
+                reads.append(node)
+            elif not _is_callback(analysis, node):
+                methods.append(node)
     key_reads = tuple(_key_read(node, data) for node in methods[:_MAX_NAMES])
     handled = HandledCode(analysis, words, "AttributeError")
     if any(node in handled for node in reads) or (reads and _probes(analysis, results)):
