@@ -104,6 +104,17 @@ async def test_a_method_passed_as_a_function_gets_no_line_to_write(wasm, use):
     assert "For the key" not in error.hint
 
 
+@pytest.mark.parametrize("line", ["len(page.items), {}", "{}, len(page.items)"])
+async def test_a_hint_quotes_no_part_of_a_secret_in_a_long_line(cell, run, line):
+    secret = "Zq8xK2mP9vL4nR7tW1yB5cD3fG6hJ0sA"
+    padding = "." * 270
+    text = secret + padding if line.startswith("{") else padding + secret
+    code = f"page = list_rows(n=3)\n{line.format(repr(text))}"
+    result = await run(code, inputs={"password": secret})
+    hint = (await cell.get(result.id)).result.error.hint
+    assert hint == '.items is a method of dict. For the key, write line 2 as: ...["items"]...'
+
+
 async def test_a_dicts_method_wins_over_a_key(run):
     code = "d = echo({'items': 1, 'get': 2}).value\n[len(d.items()), max(d, key=d.get)]"
     assert (await run(code)).result == [2, "get"]

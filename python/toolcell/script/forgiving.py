@@ -193,7 +193,10 @@ def field_edits(
 def _key_read(node: Node, data: bytes) -> KeyRead:
     label = node.named_children[-1]
     name, dot = text_of(label, data), node.children[1].start_byte
-    before = data[max(data.rfind(b"\n", 0, dot) + 1, dot - _MAX_LINE) : dot]
-    after = data[label.end_byte : label.end_byte + _MAX_LINE].partition(b"\n")[0]
+    before = data[data.rfind(b"\n", 0, dot) + 1 : dot]
+    after = data[label.end_byte : label.end_byte + _MAX_LINE + 1].partition(b"\n")[0]
+    if len(before) + len(after) > _MAX_LINE:
+        # A cut could fall inside a secret, and the record hides only whole ones.
+        before = after = b"..."
     fixed = b'%b["%b"]%b' % (before, name.encode(), after)
     return KeyRead(name, line_of(label), fixed.decode(errors="ignore").strip())
