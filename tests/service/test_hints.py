@@ -107,8 +107,8 @@ async def test_no_hint_asks_for_an_import_that_the_policy_forbids(make_cell):
 
 
 @pytest.mark.parametrize("code", ["mcp.add(1, 2)", "from mcp import add\nadd(1, 2)"])
-async def test_a_unique_tool_needs_no_server_after_mcp(cell, engine, code):
-    assert (await cell.execute(Request(code=code, engine=engine))).result == 3
+async def test_a_tool_with_no_server_after_mcp_gets_its_full_name(cell, engine, code):
+    assert (await failure(cell, code, engine)).hint.startswith("Did you mean mcp.shop.add(")
 
 
 @pytest.mark.parametrize(
@@ -132,9 +132,12 @@ async def test_a_key_passed_as_a_parameter_gets_a_filter_that_runs(cell, engine,
     [
         "for r in list_rows(amount=3):\n    pass",
         "list_rows(**{'amount': 3})",
-        "list_rows(amount='>3')",
-        "list_rows(amount='3*')",
-        "list_rows(amount=[3, 4])",
+        "rows = list_rows(amount='>3')",
+        "rows = list_rows(amount='3*')",
+        "rows = list_rows(amount=[3, 4])",
+        "row = {'amount': 3}\nrows = list_rows(amount=row['amount'])",
+        "rows = list_rows(amount=3)['items']",
+        "rows = await list_rows(amount=3)",
     ],
 )
 async def test_a_line_that_cannot_be_rewritten_gets_the_general_filter(cell, code):
@@ -153,6 +156,11 @@ async def test_a_known_shape_decides_whether_a_filter_is_offered(make_cell, shop
     cell = await make_cell(shop_server.toml(extra=rule))
     assert (await failure(cell, "list_rows(amount=3)")).hint.startswith("amount is a key of")
     assert "filter" not in (await failure(cell, "list_rows(colour=3)")).hint
+
+
+async def test_a_page_that_was_read_by_its_key_gets_no_line_to_write(cell):
+    error = await failure(cell, "page = list_rows()\nstr(page['items'][0])['first']")
+    assert error.hint.startswith("shop.list_rows returned {")
 
 
 async def test_a_key_of_an_inner_object_gets_its_path(make_cell, shop_server):

@@ -196,7 +196,7 @@ class Catalog:
             listed = self._listed.get(server)
             if listed is None or listed.wire(rest):
                 return self._on_server(server, rest)
-        if name in self._by_name or (via == "exact" and "." not in name):
+        if via == "exact" and (name in self._by_name or "." not in name):
             return self._unqualified(name)
         if splits:
             return self._on_server(*splits[0])

@@ -1,6 +1,5 @@
 """Hints for mistakes with a tool's rows, which give the script's own line as it should be."""
 
-import ast
 import re
 
 from toolcell import replies
@@ -13,8 +12,9 @@ from toolcell.runs.journal import Journal, JournalEntry
 
 _MAX_LINE = 300
 _NO_PARAMETER = re.compile(r"has no parameter '(\w{1,60})'(; did you mean)?")
-# A value such as "<2026-01-01", "a*" or a list: testing it with == would match nothing, in silence.
-_NOT_EQUALITY = re.compile(r"""[\[({]|f?['"](?:[<>=!~]|.*[*%])""")
+_ASSIGNED_CALL = re.compile(r"(\w+) ?= ?([\w.]+\([^()]*\))")
+# Not a text such as "<2026-01-01" or "a*": testing it with == would match nothing, in silence.
+_LITERAL = r"""-?[\d.]+|True|False|'\w[\w .@:/-]*'|"\w[\w .@:/-]*\""""
 
 
 def _tool_of(entry: JournalEntry, catalog: Catalog) -> Tool | None:
@@ -52,6 +52,8 @@ def page_as_list(entry: JournalEntry, journal: Journal, catalog: Catalog) -> str
     """How to get at the rows, if this result is an object around one list of them."""
     if entry.paged or not entry.call or not (key := _rows_key(entry.value)):
         return None
+    if f'"{key}"]' in journal.code or f"'{key}']" in journal.code:
+        return None  # The script knows where the rows are, so its mistake is another.
     name, tool = f"{entry.call.server}.{entry.call.tool}", _tool_of(entry, catalog)
     if tool is None or not tool.controls.any or tool.rule.access == "write":
         return f'{name} gives a dict, not a list. Its rows are in result["{key}"].'
@@ -69,22 +71,17 @@ def _place_in_row(key: str, tool: Tool) -> str | None:
 
 
 def _with_filter(line: str, key: str, place: str) -> str | None:
-    """`line`, with the keyword `key` of its one call turned into a test of `place` in each row."""
-    try:
-        tree = ast.parse(line)
-    except (SyntaxError, ValueError, MemoryError, RecursionError):
+    """`line`, with the keyword `key` turned into a test of `place` in each row.
+
+    Only a line that assigns one plain call is rewritten, and only for a literal value.
+    """
+    assigned = _ASSIGNED_CALL.fullmatch(line)
+    keyword = re.search(rf"(?<=[(,]) ?{key} ?= ?({_LITERAL})(?:, ?|(?=\)))", line)
+    if not assigned or not keyword:
         return None
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call))
-    found = [(call, keyword) for call in calls for keyword in call.keywords if keyword.arg == key]
-    if len(found) != 1:
-        return None
-    call, keyword = found[0]
-    value = ast.unparse(keyword.value)
-    if _NOT_EQUALITY.match(value):
-        return None
-    written = ast.get_source_segment(line, call) or line
-    call.keywords.remove(keyword)
-    return line.replace(written, f"[row for row in {ast.unparse(call)} if {place} == {value}]")
+    call = line[assigned.start(2) : keyword.start()] + " " + line[keyword.end() :]
+    call = re.sub(r",? \)$", ")", call).replace("( ", "(", 1)
+    return f"{assigned[1]} = [row for row in {call} if {place} == {keyword[1]}]"
 
 
 def key_as_parameter(entry: JournalEntry, journal: Journal, catalog: Catalog) -> str | None:
