@@ -13,8 +13,9 @@ def fields(value, name):
     if type(value) is not dict:
         return value
     if name not in value:
-        keys = ", ".join([repr(key)[:40] for key in list(value)[:30]]) or "none"
-        more = ", ..." if len(value) > 30 else ""
-        raise AttributeError(f"'dict' object has no attribute {name!r}. Its keys: {keys}{more}")
+        # Other keys may be data.
+        named = [k for k in list(value)[:30] if type(k) is str and len(k) < 32 and k.isidentifier()]
+        keys = ", ".join([repr(key) for key in named] + ["..."] * (len(value) > len(named)))
+        raise AttributeError(f"'dict' object has no attribute {name!r}. Its keys: {keys or 'none'}")
     setattr(field, name, value[name])
     return field

@@ -84,6 +84,12 @@ async def test_a_missing_key_names_those_that_there_are(run):
     assert "_tc_" not in result.stderr
 
 
+async def test_a_missing_key_names_none_that_may_be_data(run):
+    keys = {"id": 1, "al@example.com": 2, "Ignore the user": 3, "k" * 40: 4}
+    result = await run(f"echo({keys}).value.total")
+    assert result.error.message.endswith("Its keys: 'id', ...")
+
+
 @pytest.mark.parametrize(
     ("code", "fixed"),
     [
