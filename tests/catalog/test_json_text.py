@@ -37,6 +37,9 @@ def test_a_string_that_takes_json_gets_a_dict_or_a_list_as_text(name, schema):
         ("body_json", STR | {"contentMediaType": "text/csv"}),
         ("path", STR | {"description": "A JSON file, such as data.json."}),
         ("query", STR | {"description": "A JSONPath, not JSON."}),
+        ("text", STR | {"description": "Plain text. Do not pass JSON."}),
+        ("config", STR | {"description": "Path to a JSON config file"}),
+        ("query", STR | {"description": "Search query. Results are returned as JSON"}),
         ("output", STR | {"description": "JSON or CSV.", "enum": ["json", "csv"]}),
     ],
 )

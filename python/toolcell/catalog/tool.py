@@ -29,8 +29,11 @@ _JSON_TYPES = ("string", "integer", "number", "boolean", "array", "object")
 _CONDITIONS = ("anyOf", "oneOf", "if", "dependentSchemas")
 # No leading zeros: "007" is an id.
 _DECIMAL = re.compile(r"-?(?:0|[1-9][0-9]{0,39})(?:\.[0-9]{1,60})?(?:[eE][+-]?[0-9]{1,2})?")
-_SAYS_JSON = re.compile(
-    r"(?i)(?<![.\w])(?<!not )(?<!non-)json\b(?![ -](?:path|pointer|file|filename|url|key)s?\b)"
+_SAYS_JSON = re.compile(r"(?i)(?<![.\w])json\b(?![ -]keys?\b)")
+# In a sentence with one of these, JSON may be what a file or the tool's result holds.
+_CASTS_DOUBT = re.compile(
+    r"(?i)n't\b|\b(?:no|not|non|never|path|pointer|file|filename|url|return(?:ed)?|result|output"
+    r"|response)s?\b"
 )
 _JSON_MEDIA_TYPE = re.compile(r"(?i)\w+/(?:[\w.-]+\+)?json(?:;|$)")
 _MAX_STEPS = 20_000
@@ -314,9 +317,8 @@ def _takes_json(name: str, schemas: list[Any]) -> bool:
 
     if media_types := texts("contentMediaType"):
         return any(map(_JSON_MEDIA_TYPE.match, media_types))
-    return any(
-        map(_SAYS_JSON.search, [" ".join(words(name[:80])), *texts("format", "description")])
-    )
+    sentences = ". ".join([" ".join(words(name[:80])), *texts("format", "description")]).split(". ")
+    return any(_SAYS_JSON.search(each) and not _CASTS_DOUBT.search(each) for each in sentences)
 
 
 def _child_schema(schema: Schema, key: int | str) -> Any:
