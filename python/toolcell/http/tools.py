@@ -1,5 +1,6 @@
 """`GET /whoami` and `GET /tools`: the caller's grant, and the policies and tools it may use."""
 
+import asyncio
 from functools import partial
 from typing import Annotated, Literal
 
@@ -84,7 +85,7 @@ def mount(app: web.Application, cell: Toolcell) -> None:
                 text = await run_search(catalog, partial(catalog.search, query, asked.limit))
                 response = web.Response(text=text)
             case _:
-                response = web.Response(text=catalog.reference(budget))
+                response = web.Response(text=await asyncio.to_thread(catalog.reference, budget))
         # The text comes from tool servers, so a browser must never treat it as HTML.
         response.headers["X-Content-Type-Options"] = "nosniff"
         response.headers[hdrs.CACHE_CONTROL] = "no-store"

@@ -63,7 +63,7 @@ class ExecutePython:
         read_only = all(tool.rule.access == "read" for tool in catalog.tools)
         tool = types.Tool(
             name=NAME,
-            description=catalog.instructions(caller.budget),
+            description=await asyncio.to_thread(catalog.instructions, caller.budget),
             input_schema=_INPUT_SCHEMA,
             annotations=types.ToolAnnotations(read_only_hint=read_only),
         )
