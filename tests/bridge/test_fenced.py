@@ -28,10 +28,55 @@ async def test_a_block_runs_and_the_caller_never_sees_it(fenced, model, stream):
     assert await agent.give("3") == "Use `5`:\n```json\n5\n```"
     request = model.requests[1]
     assert "tools" not in request and "lookup" in request["messages"][0]["content"]
-    assert roles(request) == ["system", "user", "assistant", "user"]
-    assert request["messages"][2]["content"] == f"Adding.\n\n{block}"
-    assert "5" in request["messages"][3]["content"]
+    assert roles(request) == ["system", *["user", "assistant"] * 3, "user"]
+    assert request["messages"][-2]["content"] == f"Adding.\n\n{block}"
+    assert "5" in request["messages"][-1]["content"]
     assert "Output: 99" not in json.dumps(request)
+
+
+async def test_examples_come_between_the_system_message_and_the_question(fenced, model):
+    model.plan(Reply("Hello."))
+    await Agent(fenced).say("Hi")
+    system, *shown, question = (message["content"] for message in model.requests[0]["messages"])
+    assert "exchanges are examples, with made-up output" in system and question == "Hi"
+    assert shown[1].startswith("```python\nprint(mcp.shop.get_order(")
+
+
+async def test_a_model_with_a_tool_parser_gets_no_examples(agent, model):
+    model.plan(Reply("Hello."))
+    await agent.say("Hi")
+    assert roles(model.requests[0]) == ["system", "user"]
+
+
+def fence(code):
+    return Reply(f"```python\n{code}\n```")
+
+
+async def test_after_a_bad_call_the_question_is_asked_again_with_a_note(fenced, model):
+    model.plan(fence("print(add(40))"), fence("print(add(40, 2))"), Reply("42."))
+    assert await Agent(fenced).say("40+2?") == "42."
+    first, second, third = (request["messages"] for request in model.requests)
+    note, question = second[-1]["content"].split("\n\n")
+    assert note.startswith("Note: mcp.shop.add needs 'b'. mcp.shop.add(a: ")
+    assert (second[:-1], question) == (first[:-1], "40+2?")
+    assert third[: len(first)] == first and "add(40)" in third[len(first)]["content"]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "mcp.shop.fail()",
+        f"{EMAIL}\nadd(40)",
+        "send_email()",
+        "get_order('A-1')['nope']",
+        "mcp.other.add(1, 2)",
+    ],
+)
+async def test_after_any_other_failure_the_model_sees_its_script(fenced, model, shop, code):
+    model.plan(fence(code), Reply("It failed."))
+    await Agent(fenced).say("go")
+    question, script, output = (each["content"] for each in model.requests[1]["messages"][-3:])
+    assert question == "go" and code in script and "Error (" in output
 
 
 @pytest.mark.parametrize(

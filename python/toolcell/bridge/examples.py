@@ -19,7 +19,15 @@ from toolcell.policy import CLIENT
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,39}")
 _VERBS = ("list", "search", "find", "get", "read", "all")
-_SAMPLES = {"str": '"A1"', "int": "7", "float": "7", "bool": "True"}
+# Only ids are made up. A small model copies any other made-up value into its own calls.
+_SAMPLE_IDS = {"str": '"A1"', "int": "7"}
+_MADE_UP = (
+    "\n\nThe first {} exchanges are examples, with made-up output. The user did not see them."
+)
+_FORM = (
+    "\n\nNever guess what a tool can tell you. Reply first with a script that calls one, in this "
+    "form:\n```python\nprint({}(...))\n```"
+)
 
 
 class _Example(Struct, frozen=True):
@@ -29,8 +37,21 @@ class _Example(Struct, frozen=True):
     answer: str
 
 
+class _Column(Struct, frozen=True):
+    """A key of a row, and the expression that reads it from the row `r`."""
+
+    key: str
+    value: str
+    is_number: bool
+
+
 def _spoken(name: str) -> str:
-    return " ".join(word for word in words(name) if word not in _VERBS) or "rows"
+    """At most three words, so that a server's name cannot put a sentence in a user's message."""
+    return " ".join([word for word in words(name) if word not in _VERBS][-3:]) or "rows"
+
+
+def _is_id(name: str) -> bool:
+    return words(name)[-1:] == ["id"]
 
 
 def _required(tool: Tool) -> list[Parameter]:
@@ -38,111 +59,126 @@ def _required(tool: Tool) -> list[Parameter]:
     return [p for p in listed if (p.required or p.constrained) and not p.gets_default]
 
 
-def _choice(kind: Type) -> str | None:
-    """The last allowed value, if it is spelled like a name."""
-    values = [option.text.strip("'") for option in kind.options if option.text.startswith("'")]
-    return values[-1] if values and _NAME.fullmatch(values[-1]) else None
+def _columns(fields: Sequence[Field], row: str = "r") -> Iterator[_Column]:
+    """The texts and numbers that every row has, other than ids."""
+    for field in fields:
+        if not field.required or not _NAME.fullmatch(field.name) or _is_id(field.name):
+            continue
+        value = f'{row}["{field.name}"]'
+        if field.type.format == "decimal":
+            yield _Column(field.name, f"float({value})", True)
+        elif field.type in (Type("scalar", "str"), Type("scalar", "int"), Type("scalar", "float")):
+            yield _Column(field.name, value, field.type.text != "str")
+        elif row == "r":
+            yield from _columns(field.type.fields, value)
 
 
-def _is_id(field: Field) -> bool:
-    return words(field.name)[-1] == "id"
+def _choice(tool: Tool) -> tuple[str, str] | None:
+    """A parameter that has a fixed set of values, and the last of them."""
+    for parameter in tool.parameters.listed:
+        name, last = parameter.python or "", parameter.type.options[-1].text
+        if _NAME.fullmatch(name) and last.startswith("'") and _NAME.fullmatch(last[1:-1]):
+            return name, last[1:-1]
+    return None
+
+
+def _fetch(tool: Tool, *arguments: str) -> str:
+    if page_items(tool):
+        return f"rows = paginate({', '.join([tool.call_name, *arguments])})\n"
+    return f"rows = {tool.called_with(', '.join(arguments))}\n"
 
 
 def _row_examples(tool: Tool) -> Iterator[_Example]:
-    """The common ways to reduce rows to an answer, for the kinds of field that the rows have."""
-    fields = [f for f in row_fields(tool) if f.required and _NAME.fullmatch(f.name)]
-    fields = [f for f in fields if not _is_id(f) and f.name not in tool.parameters.wires]
-    texts = [f.name for f in fields if f.type == Type("scalar", "str")]
-    numbers = [f for f in fields if f.type.text in ("int", "float") or f.type.format == "decimal"]
-
-    def fetch(*arguments: str) -> str:
-        if page_items(tool):
-            return f"rows = paginate({', '.join([tool.call_name, *arguments])})\n"
-        return f"rows = {tool.called_with(', '.join(arguments))}\n"
-
+    """The common ways to reduce rows to an answer, for the kinds of column that the rows have."""
+    columns = [c for c in _columns(row_fields(tool)) if c.key not in tool.parameters.wires]
+    texts, numbers = ([c for c in columns if c.is_number == wanted] for wanted in (False, True))
     noun = some = _spoken(tool.name)
-    every = narrowed = fetch()
-    for parameter in tool.parameters.listed:
-        if _NAME.fullmatch(parameter.python or "") and (value := _choice(parameter.type)):
-            some, narrowed = f"{value} {noun}", fetch(f'{parameter.python}="{value}"')
-            break
-    if texts:
-        key, spoken = texts[0], _spoken(texts[0])
+    every = narrowed = _fetch(tool)
+    if choice := _choice(tool):
+        some, narrowed = f"{choice[1]} {noun}", _fetch(tool, '{}="{}"'.format(*choice))
+
+    def count(fetch: str, column: _Column, test: str) -> str:
+        return (
+            f"# {column.key} is not a parameter, so test each row\n{fetch}"
+            f"rows = [r for r in rows if {column.value} {test}]\nprint(len(rows))"
+        )
+
+    for column in texts[:1]:
         yield _Example(
-            f"Which {spoken} has the most {some}?",
+            f"Which {_spoken(column.key)} has the most {some}?",
             f"from collections import Counter\n{narrowed}"
-            f'print(Counter(r["{key}"] for r in rows).most_common(1))',
+            f"print(Counter({column.value} for r in rows).most_common(1))",
             "[('X', N)]",
             f"X has the most {some}.",
         )
-    if numbers:
-        key, spoken = numbers[0].name, _spoken(numbers[0].name)
-        number = f'float(r["{key}"])' if numbers[0].type.format else f'r["{key}"]'
+    for column in numbers[:1]:
+        spoken = _spoken(column.key)
         yield _Example(
             f"Which of the {noun} has the highest {spoken}?",
-            f"{every}print(max(rows, key=lambda r: {number}))",
-            f"{{'id': 'X', '{key}': N}}",
+            f"{every}print(max(rows, key=lambda r: {column.value}))",
+            f"{{'id': 'X', '{column.key}': N}}",
             f"X has the highest {spoken}, N.",
         )
         yield _Example(
             f"What is the sum of {spoken} of the {some}?",
-            f"{narrowed}print(round(sum({number} for r in rows), 2))",
+            f"{narrowed}print(round(sum({column.value} for r in rows), 2))",
             "N",
             "The sum is N.",
         )
-    if texts:
-        key, spoken = texts[-1], _spoken(texts[-1])
+        yield _Example(
+            f"How many {noun} have a {spoken} below 20?",
+            count(every, column, "< 20"),
+            "N",
+            f"N {noun} have a {spoken} below 20.",
+        )
+    for column in texts[-1:]:
+        spoken = _spoken(column.key)
         yield _Example(
             f"How many {some} have the {spoken} X?",
-            f'{narrowed}print(len([r for r in rows if r["{key}"] == "X"]))',
+            count(narrowed, column, '== "X"'),
             "N",
             f"N {some} have the {spoken} X.",
         )
 
 
-def _arguments(tool: Tool) -> dict[str, str] | None:
-    """Made-up values for the required parameters, or None if one is not a plain value."""
-    arguments = {}
-    for parameter in _required(tool):
-        choice = _choice(parameter.type)
-        value = f'"{choice}"' if choice else _SAMPLES.get(parameter.type.text)
-        if not value or not _NAME.fullmatch(name := parameter.python or ""):
-            return None
-        arguments[name] = value
-    return arguments
-
-
-def _lookup_example(tools: Sequence[Tool]) -> Iterator[_Example]:
-    """One call, or two if the first's result has the id that another tool takes."""
-    callable_ = [(tool, given) for tool in tools if (given := _arguments(tool))]
-    callable_.sort(key=lambda each: len(each[1]))
-    by_id = {name: tool for tool, given in callable_ if len(given) == 1 for name in given}
-
-    def call(tool: Tool, given: dict[str, str]) -> tuple[str, str]:
-        about = " and ".join(f"{_spoken(name)} {value}" for name, value in given.items())
-        return about, tool.called_with(", ".join(f"{k}={v}" for k, v in given.items()))
-
-    for tool, given in callable_[:1]:
-        about, source = call(tool, given)
+def _lookup_examples(tools: Sequence[Tool]) -> Iterator[_Example]:
+    """A call by id, and two calls if one's result has the id that another takes."""
+    by_id: dict[str, tuple[Tool, str]] = {}
+    for tool in tools:
+        match _required(tool):
+            case [Parameter(python=str(name), type=kind)] if _NAME.fullmatch(name) and _is_id(name):
+                if sample := _SAMPLE_IDS.get(kind.text):
+                    by_id.setdefault(name, (tool, sample))
+    for name, (tool, sample) in list(by_id.items())[:1]:
         yield _Example(
-            f"Look up the {_spoken(tool.name)} for {about}.", f"print({source})", "X", "It is X."
+            f"Look up the {_spoken(tool.name)} for {_spoken(name)} {sample}.",
+            f"print({tool.called_with(f'{name}={sample}')})",
+            "X",
+            "It is X.",
         )
-    for tool, given in callable_:
-        for field in filter(_is_id, tool.returns.fields):
-            if field.name not in given and field.name != "id" and (other := by_id.get(field.name)):
-                about, source = call(tool, given)
-                second = other.called_with(f'{field.name}=first["{field.name}"]')
+    for name, (tool, sample) in by_id.items():
+        for key in (field.name for field in tool.returns.fields):
+            if key in by_id and key not in (name, "id"):
+                other = by_id[key][0]
+                second = other.called_with(f'{key}=first["{key}"]')
                 yield _Example(
-                    f"Tell me about the {_spoken(other.name)} of {about}.",
-                    f"first = {source}\nprint({second})",
+                    f"Which {_spoken(other.name)} is behind {_spoken(tool.name)} {sample}?",
+                    f"first = {tool.called_with(f'{name}={sample}')}\nprint({second})",
                     "X",
                     "It is X.",
                 )
                 return
 
 
-def examples(tools: Sequence[Tool]) -> list[Message]:
-    """A few finished exchanges. The same tools always give the same ones."""
+class Examples(Struct, frozen=True):
+    """The end of the system prompt, and the finished exchanges that follow it."""
+
+    prompt: str = ""
+    messages: Sequence[Message] = ()
+
+
+def examples(tools: Sequence[Tool]) -> Examples:
+    """The same tools always give the same examples."""
     usable = [
         tool
         for tool in tools
@@ -151,9 +187,12 @@ def examples(tools: Sequence[Tool]) -> list[Message]:
         and tool.server != CLIENT
         and not tool.mark
     ]
-    listings = [tool for tool in usable if not _required(tool) and row_fields(tool)]
+    # One listing, since a small model mixes up two. A paged one is misread most often.
+    listings = [tool for tool in usable if row_fields(tool) and not _required(tool)]
     listings.sort(key=lambda tool: page_items(tool) is None)
-    shown = [*_lookup_example(usable), *(_row_examples(listings[0]) if listings else ())]
+    shown = [*_lookup_examples(usable), *(_row_examples(listings[0]) if listings else ())]
+    if not shown:
+        return Examples(_FORM.format(usable[0].call_name) if usable else "")
     messages: list[Message] = []
     for example in shown:
         messages += [
@@ -162,4 +201,4 @@ def examples(tools: Sequence[Tool]) -> list[Message]:
             {"role": "tool", "content": example.output},
             {"role": "assistant", "content": example.answer},
         ]
-    return messages
+    return Examples(_MADE_UP.format(len(shown)), messages)

@@ -10,7 +10,7 @@ from typing import Any, Self
 import structlog
 
 from toolcell.bridge.chat import Chat, Message, parse_chat, route_tools, script_call_id, tool_call
-from toolcell.bridge.examples import examples
+from toolcell.bridge.examples import Examples, examples
 from toolcell.bridge.history import (
     ConversationMemory,
     ModelHistory,
@@ -26,7 +26,14 @@ from toolcell.bridge.history import (
 )
 from toolcell.bridge.model import ModelServer
 from toolcell.bridge.options import BridgeOptions
-from toolcell.bridge.prompt import ModelReply, model_request, parse_reply, script_names, tool_choice
+from toolcell.bridge.prompt import (
+    ModelReply,
+    model_request,
+    note_on_bad_call,
+    parse_reply,
+    script_names,
+    tool_choice,
+)
 from toolcell.bridge.runs import CallerRuns, RetryRecovery
 from toolcell.bridge.steps import Accounting, Answer, ChatError, Emit, ScriptStarted, Step
 from toolcell.bridge.streaming import StreamedText
@@ -148,6 +155,7 @@ class ChatLoop:
         self._memory = ConversationMemory(cell.store, scope, options.memory_ttl)
         self._keys = prefix_keys(scope, chat.messages)
         self._pause_key = ""
+        self._note = ""
         self._may_write = False
         self._routes = route_tools(chat, cell.policies[caller.policy], fenced=options.fenced_code)
 
@@ -198,7 +206,7 @@ class ChatLoop:
         given = tool_results(chat.messages)
         catalog = await caller.catalog(self._cell, routes.script)
         self._instructions = catalog.instructions()
-        self._examples = examples(catalog.tools) if self._options.fenced_code else []
+        self._examples = examples(catalog.tools) if self._options.fenced_code else Examples()
         self._names = script_names(catalog)
         # A server that is down has no tools in the catalog, and may be back within this request.
         writes = any(tool.rule.access == "write" for tool in catalog.tools)
@@ -276,6 +284,7 @@ class ChatLoop:
             self._history.reply(f"Not run: {refused}")
             self._history.skip_queue()
         else:
+            self._note = note_on_bad_call(result)
             self._history.add_result(result)
 
     async def _loop(self) -> Answer:
@@ -316,6 +325,7 @@ class ChatLoop:
             self._earlier + self._history.state.messages,
             instructions=self._instructions,
             examples=self._examples,
+            note=self._note,
             direct=list(direct.values()),
             choice=choice,
             last=last,

@@ -1,7 +1,7 @@
 """Build the request to the model, and parse its reply into an answer or a queue of scripts."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -15,11 +15,13 @@ from toolcell.bridge.chat import (
     parse_script_call_id,
     tool_call,
 )
+from toolcell.bridge.examples import Examples
 from toolcell.bridge.fenced import bare_call, find_block, without_tool_roles
 from toolcell.bridge.history import QueuedCall
 from toolcell.bridge.model import Completion, ModelCall
 from toolcell.catalog import Catalog
 from toolcell.catalog.names import python_name
+from toolcell.contract import Result
 from toolcell.policy import CLIENT
 
 MAX_SCRIPTS = 8
@@ -45,16 +47,43 @@ _NO_FENCE = "Not run: only a ```python block runs. Call the function in one, and
 _TOO_MANY = f"Not run: one reply runs at most {MAX_SCRIPTS} scripts. Put the work in one."
 
 
+def _led_by(text: str, message: Message) -> Message:
+    theirs, lead = message.get("content") or "", f"{text}\n\n"
+    content = (
+        lead + theirs if isinstance(theirs, str) else [{"type": "text", "text": lead}, *theirs]
+    )
+    return message | {"content": content}
+
+
 def _with_system(prompt: str, messages: list[Message]) -> list[Message]:
     if not messages or messages[0]["role"] not in ("system", "developer"):
         return [{"role": "system", "content": prompt}, *messages]
     # Many chat templates take only one system message.
-    theirs = messages[0].get("content") or ""
-    lead = f"{prompt}\n\n"
-    content = (
-        lead + theirs if isinstance(theirs, str) else [{"type": "text", "text": lead}, *theirs]
-    )
-    return [messages[0] | {"content": content}, *messages[1:]]
+    return [_led_by(prompt, messages[0]), *messages[1:]]
+
+
+def note_on_bad_call(result: Result) -> str:
+    """What was wrong, if the run failed at its only call, a read, before it was sent.
+
+    Only such a failure has a hint. So the note holds no text from a tool's reply.
+    """
+    error, calls = result.error, [(call.access, call.status) for call in result.calls]
+    if error and error.kind == "tool" and error.hint and calls == [("read", "error")]:
+        return f"Note: {error.message}. {error.hint.splitlines()[0]}"
+    return ""
+
+
+def _fenced_messages(
+    prompt: str, examples: Examples, messages: list[Message], *, must_answer: bool, note: str
+) -> list[Message]:
+    plain = without_tool_roles(messages)
+    if must_answer and messages[-1]["role"] == "tool":
+        plain[-1]["content"] += _ANSWER_NOW
+    elif note and [message["role"] for message in messages[-3:]] == ["user", "assistant", "tool"]:
+        # A small model copies a failed script that it can see, so it gets the question again.
+        plain[-3:] = [_led_by(note, plain[-3])]
+    system, *rest = _with_system(prompt + examples.prompt, plain)
+    return [system, *without_tool_roles([*examples.messages]), *rest]
 
 
 def _execute_tool(instructions: str) -> Message:
@@ -83,7 +112,8 @@ def model_request(
     messages: list[Message],
     *,
     instructions: str,
-    examples: Sequence[Message] = (),
+    examples: Examples,
+    note: str,
     direct: list[Message],
     choice: str | Message,
     last: bool,
@@ -93,11 +123,9 @@ def model_request(
     if fenced:
         body.pop("parallel_tool_calls", None)
         prompt = f"{FENCED_PROMPT}\n\n{instructions}"
-        plain = without_tool_roles(messages)
-        if choice == "none" and messages[-1]["role"] == "tool":
-            plain[-1]["content"] += _ANSWER_NOW
-        system, *rest = _with_system(prompt, plain)
-        body["messages"] = [system, *without_tool_roles([*examples]), *rest]
+        body["messages"] = _fenced_messages(
+            prompt, examples, messages, must_answer=choice == "none", note=note
+        )
     else:
         body["messages"] = _with_system(SYSTEM_PROMPT, messages)
         must_end = last and choice == "required"
