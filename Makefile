@@ -5,7 +5,7 @@ SECONDS ?= 600
 PYTEST := $(BIN)/python -m pytest
 
 .PHONY: setup runtime demo lint test test-slow test-postgres test-node test-browser test-model
-.PHONY: test-search fuzz fuzz-ci bench soak pin
+.PHONY: test-search fuzz fuzz-ci bench bench-model soak pin
 
 setup: $(VENV)/.installed
 
@@ -70,6 +70,10 @@ fuzz-ci: runtime $(VENV)/schemathesis/.installed
 # For example: make bench ARGS="--only wasm http --peer-python /path/to/python3.13"
 bench: runtime
 	$(BIN)/python -m bench.speed $(ARGS)
+
+# For example: make bench-model ARGS="--model-url http://127.0.0.1:8000/v1"
+bench-model: runtime
+	$(BIN)/python -m bench.model $(ARGS)
 
 soak: runtime
 	$(BIN)/python -m bench.soak --runs 100000
