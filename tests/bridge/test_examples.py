@@ -21,7 +21,7 @@ def scripts(shown):
 
 
 def test_examples_use_the_tools_own_names():
-    lookup, *rows = scripts(examples(catalog(LISTING, LOOKUP).tools))
+    *rows, lookup = scripts(examples(catalog(LISTING, LOOKUP).tools))
     assert lookup == 'print(mcp.s.get_file(file_id="A1"))'
     assert len(rows) == 5 and all("rows = paginate(mcp.s.list_files" in code for code in rows)
     assert rows[-1].splitlines()[1:3] == [

@@ -190,7 +190,7 @@ def examples(tools: Sequence[Tool]) -> Examples:
     # One listing, since a small model mixes up two. A paged one is misread most often.
     listings = [tool for tool in usable if row_fields(tool) and not _required(tool)]
     listings.sort(key=lambda tool: page_items(tool) is None)
-    shown = [*_lookup_examples(usable), *(_row_examples(listings[0]) if listings else ())]
+    shown = [*(_row_examples(listings[0]) if listings else ()), *_lookup_examples(usable)]
     if not shown:
         return Examples(_FORM.format(usable[0].call_name) if usable else "")
     messages: list[Message] = []
