@@ -55,8 +55,7 @@ def _is_id(name: str) -> bool:
 
 
 def _required(tool: Tool) -> list[Parameter]:
-    listed = tool.parameters.listed
-    return [p for p in listed if (p.required or p.constrained) and not p.gets_default]
+    return [parameter for parameter in tool.parameters.listed if parameter.must_be_passed]
 
 
 def _columns(fields: Sequence[Field], row: str = "r") -> Iterator[_Column]:

@@ -155,6 +155,7 @@ class ChatLoop:
         self._memory = ConversationMemory(cell.store, scope, options.memory_ttl)
         self._keys = prefix_keys(scope, chat.messages)
         self._pause_key = ""
+        self._examples = Examples()
         self._note = ""
         self._may_write = False
         self._routes = route_tools(chat, cell.policies[caller.policy], fenced=options.fenced_code)
@@ -206,7 +207,9 @@ class ChatLoop:
         given = tool_results(chat.messages)
         catalog = await caller.catalog(self._cell, routes.script)
         self._instructions = catalog.instructions()
-        self._examples = examples(catalog.tools) if self._options.fenced_code else Examples()
+        if self._options.fenced_code:
+            # It reads the types of every tool, which is slow for a large catalog.
+            self._examples = await asyncio.to_thread(examples, catalog.tools)
         self._names = script_names(catalog)
         # A server that is down has no tools in the catalog, and may be back within this request.
         writes = any(tool.rule.access == "write" for tool in catalog.tools)

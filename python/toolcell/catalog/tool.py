@@ -67,12 +67,16 @@ class Parameter(Struct, frozen=True, kw_only=True):
             has_default or ("default" in self.schema and self.type.takes_none)
         )
 
+    @property
+    def must_be_passed(self) -> bool:
+        return (self.required or self.constrained) and not self.gets_default
+
     def show(self, width: int) -> str:
         """The parameter as a signature shows it."""
         kind = show(self.type, width)
         if self.python is None:
             return f"**{{{quoted(self.wire, 256)}{'' if self.required else '?'}: {kind}}}"
-        if (self.required or self.constrained) and not self.gets_default:
+        if self.must_be_passed:
             return f"{self.python}: {kind}"
         default = literal(self.schema["default"]) if "default" in self.schema else None
         if default in (None, "None"):
